@@ -1,0 +1,1 @@
+//! Baton's CUDA back end for Hopper GPUs.

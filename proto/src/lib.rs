@@ -1,0 +1,1 @@
+//! Baton's gRPC definitions and their generated code.

@@ -1,0 +1,2 @@
+//! An inference cluster for mixture-of-experts language models.
+fn main() {}

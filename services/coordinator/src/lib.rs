@@ -1,0 +1,1 @@
+//! Membership, warmup and placement.

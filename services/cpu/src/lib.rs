@@ -1,0 +1,1 @@
+//! Baton's CPU back end.

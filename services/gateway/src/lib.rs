@@ -1,0 +1,1 @@
+//! The public gRPC and OpenAI HTTP interfaces.

@@ -1,0 +1,84 @@
+//! What a device must do. Operations are coarse, so that a GPU can fuse behind them.
+//!
+//! A back end holds the activations of the step that it is running. Each operation reads what the
+//! one before it left; `norm` is always the weight of an RMS norm of the residual stream.
+
+use crate::{Limits, MlpWeights, Picked, Profile, Result, Shape, Step, Weight};
+
+/// A sequence of operations. It must be the same for every step, as a back end may record it once
+/// and replay it.
+pub type Forward<'a, B> = &'a dyn Fn(&mut B) -> Result<()>;
+
+/// Weights of the RMS norms applied to each query and key head before rotation.
+#[derive(Debug)]
+pub struct HeadNorms<V> {
+    /// For queries.
+    pub query: V,
+    /// For keys.
+    pub key: V,
+}
+
+/// A device, made for one [`Config`](crate::Config).
+pub trait Backend: Send + Sized {
+    /// A norm's weight.
+    type Vector: Send;
+    /// A linear layer or an embedding.
+    type Matrix: Send;
+    /// A layer's experts, or its one dense MLP.
+    type Mlps: Send;
+
+    /// Takes in a vector.
+    fn vector(&mut self, values: &[f32]) -> Result<Self::Vector>;
+
+    /// Takes in weights of one type and width as one matrix, stacked by rows.
+    fn matrix(&mut self, parts: &[Weight]) -> Result<Self::Matrix>;
+
+    /// Takes in MLPs of one type and shape.
+    fn mlps(&mut self, mlps: &[MlpWeights]) -> Result<Self::Mlps>;
+
+    /// See [`Engine::profile`](crate::Engine::profile).
+    fn profile(&self) -> Profile;
+
+    /// See [`Engine::workspace_bytes`](crate::Engine::workspace_bytes).
+    fn workspace_bytes(&self, limits: &Limits) -> u64;
+
+    /// See [`Engine::reserve`](crate::Engine::reserve).
+    fn reserve(&mut self, limits: &Limits) -> Result<()>;
+
+    /// See [`Engine::warmup_shapes`](crate::Engine::warmup_shapes).
+    fn warmup_shapes(&self, limits: &Limits) -> Vec<Shape>;
+
+    /// Queues `forward` over `step`, which the caller has checked against the limits.
+    fn launch(&mut self, step: &Step, forward: Forward<Self>) -> Result<()>;
+
+    /// See [`Engine::finish`](crate::Engine::finish).
+    fn finish(&mut self) -> Result<Vec<Picked>>;
+
+    /// The residual stream after the step last finished, a row for each of its tokens in order, by
+    /// which back ends are compared. Only for a `forward` that does not sample.
+    fn residual(&mut self) -> Result<Vec<f32>>;
+
+    /// Starts the residual stream from the tokens' rows of `table`, which is bf16.
+    fn embed(&mut self, table: &Self::Matrix) -> Result<()>;
+
+    /// Projects the normed stream to queries, keys and values, in that order.
+    fn project(&mut self, norm: &Self::Vector, qkv: &Self::Matrix) -> Result<()>;
+
+    /// Norms and rotates the heads, writes keys and values to `layer`'s cache, and attends.
+    fn attend(&mut self, layer: usize, norms: Option<&HeadNorms<Self::Vector>>) -> Result<()>;
+
+    /// Projects what was attended and adds it to the stream.
+    fn add_attended(&mut self, output: &Self::Matrix) -> Result<()>;
+
+    /// Adds one MLP of the normed stream to the stream.
+    fn add_dense(&mut self, norm: &Self::Vector, mlp: &Self::Mlps) -> Result<()>;
+
+    /// Norms the stream and picks each token's experts.
+    fn route(&mut self, norm: &Self::Vector, router: &Self::Matrix) -> Result<()>;
+
+    /// Adds the weighted outputs of the picked experts to the stream.
+    fn add_experts(&mut self, experts: &Self::Mlps) -> Result<()>;
+
+    /// Computes logits for the step's reads and answers them.
+    fn sample(&mut self, norm: &Self::Vector, head: &Self::Matrix) -> Result<()>;
+}

@@ -1,0 +1,1 @@
+//! One rank's batching, pages, prefix cache and index mapper.

@@ -1,0 +1,1 @@
+//! The worker actor and its step loop.

@@ -1,0 +1,1 @@
+//! Whole clusters as real processes.
