@@ -1,0 +1,34 @@
+# One image for every role, on the CPU or a Hopper GPU. From the repository's root:
+#
+#   docker build -f deploy/Dockerfile -t baton .
+#   docker run --gpus all -p 127.0.0.1:8000:8000 -v baton-cache:/home/baton/.cache baton up
+#
+# CI has no container engine, so this file has not been built.
+
+FROM rust:1.95-bookworm AS build
+WORKDIR /src
+COPY . .
+RUN cargo build --release --locked --package baton
+
+# Kernels are compiled at start, so NVRTC is all of CUDA that the image holds. The container
+# runtime brings the driver.
+FROM python:3.11-slim-bookworm AS nvrtc
+RUN pip install --no-cache-dir --target /nvrtc nvidia-cuda-nvrtc==13.0.88
+
+FROM debian:bookworm-slim
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends ca-certificates \
+    && rm -rf /var/lib/apt/lists/* \
+    && useradd --create-home --uid 10001 baton \
+    && install --directory --owner baton /home/baton/.cache
+COPY --from=nvrtc /nvrtc/nvidia/cu13/lib/ /usr/local/lib/
+RUN ldconfig
+COPY --from=build /src/target/release/baton /usr/local/bin/baton
+USER 10001
+ENV HOME=/home/baton \
+    NVIDIA_DRIVER_CAPABILITIES=compute \
+    BATON_HTTP=0.0.0.0:8000 \
+    BATON_GRPC=0.0.0.0:50051
+EXPOSE 8000 50051
+ENTRYPOINT ["baton"]
+CMD ["up"]
