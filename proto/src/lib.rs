@@ -1,1 +1,23 @@
-//! Baton's gRPC definitions and their generated code.
+//! Baton's gRPC definitions and their generated code: the public API in [`v1`], and what a
+//! coordinator and its workers say to each other in [`v1::cluster`].
+
+mod convert;
+
+#[allow(missing_docs, clippy::all)]
+mod generated {
+    include!(concat!(env!("OUT_DIR"), "/packages.rs"));
+}
+
+pub use generated::baton::v1;
+
+/// The encoded descriptors of the public API alone, for reflection.
+pub const INFERENCE_DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/inference.bin"));
+
+/// Raised whenever a change to [`v1::cluster`] would mislead an older peer.
+pub const CLUSTER_PROTOCOL: u32 = 1;
+
+/// The metadata key under which a worker presents the cluster's secret.
+pub const SECRET_KEY: &str = "baton-secret-bin";
+
+/// The largest message between a coordinator and a worker: a prompt of tens of millions of tokens.
+pub const MAX_CLUSTER_MESSAGE: usize = 256 << 20;
