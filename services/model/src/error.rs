@@ -19,3 +19,9 @@ pub enum Error {
     #[error("{0}")]
     Device(String),
 }
+
+impl Error {
+    pub(crate) fn unreadable(path: &std::path::Path, cause: impl std::fmt::Display) -> Self {
+        Self::Checkpoint(format!("cannot read {}: {cause}", path.display()))
+    }
+}

@@ -1,18 +1,25 @@
 //! Checkpoints, architectures and the one forward pass. Knows no device and no network: the CPU
 //! and CUDA crates implement [`Backend`], and a worker drives the result as an [`Engine`].
 
+mod architectures;
 mod backend;
+mod checkpoint;
 mod config;
 mod engine;
 mod error;
+mod guard;
+mod network;
+mod runner;
 pub mod sampling;
 mod step;
 mod tensor;
 
 pub use backend::{Backend, Forward, HeadNorms};
+pub use checkpoint::{Checkpoint, read_json};
 pub use config::{Config, Routing};
 pub use engine::{Engine, Limits, Profile, Shape};
 pub use error::{Error, Result};
+pub use runner::load;
 pub use sampling::Sampling;
 pub use step::{Chunk, Input, MAX_TOP_LOGPROBS, Page, Pick, Picked, Read, Row, Step};
 pub use tensor::{Dtype, MlpWeights, SCALE_BLOCK, Tensor, Weight};

@@ -59,3 +59,10 @@ pub struct MlpWeights {
     /// Hidden by inner.
     pub down: Weight,
 }
+
+impl MlpWeights {
+    /// Gate, up and down.
+    pub fn weights(&self) -> [&Weight; 3] {
+        [&self.gate, &self.up, &self.down]
+    }
+}

@@ -1,0 +1,31 @@
+//! Granite MoE: fused experts in every layer, and four multipliers.
+
+use super::{Architecture, Blocks, keys};
+use crate::checkpoint::settings::Settings;
+use crate::network::{Layer, MappedLayer};
+use crate::{Config, Result};
+
+pub(super) const ARCHITECTURE: Architecture =
+    Architecture { model_type: "granitemoe", config, layer };
+
+fn config(settings: &Settings) -> Result<Config> {
+    let multiplier = |key| settings.positive(key, Some(1.0));
+    Ok(Config {
+        attention_scale: multiplier("attention_multiplier")?,
+        embedding_scale: multiplier("embedding_multiplier")?,
+        residual_scale: multiplier("residual_multiplier")?,
+        logit_scale: multiplier("logits_scaling")?.recip(),
+        // A softmax over the kept logits equals a softmax over all, normalised after the cut.
+        routing: Some(keys::routing(settings, true)?),
+        ..keys::decoder(settings, None)?
+    })
+}
+
+fn layer(blocks: &mut Blocks) -> Result<MappedLayer> {
+    let feed_forward = blocks.fused_experts(
+        "block_sparse_moe.router.layer",
+        ["block_sparse_moe.input_linear", "block_sparse_moe.output_linear"],
+        blocks.settings.size("intermediate_size")?,
+    )?;
+    Ok(Layer { attention: blocks.attention()?, feed_forward })
+}

@@ -1,0 +1,76 @@
+//! The keys of `config.json` that the families share. One that would change the answer and is not
+//! implemented is refused.
+
+use serde_json::json;
+
+use super::rotary;
+use crate::checkpoint::settings::{Settings, invalid};
+use crate::{Config, Result, Routing, SCALE_BLOCK};
+
+/// A dense decoder with no multipliers. `head_dim` is the family's default, if it has one.
+pub(super) fn decoder(settings: &Settings, head_dim: Option<usize>) -> Result<Config> {
+    refuse_variants(settings)?;
+    let hidden = settings.size("hidden_size")?;
+    let heads = settings.size("num_attention_heads")?;
+    let kv_heads = settings.size_or("num_key_value_heads", heads)?;
+    if !heads.is_multiple_of(kv_heads) {
+        let problem = format!("is {kv_heads}, which does not divide the {heads} query heads");
+        return Err(invalid("num_key_value_heads", problem));
+    }
+    let head_dim = settings.size_or("head_dim", head_dim.unwrap_or(hidden / heads))?;
+    if head_dim == 0 || !head_dim.is_multiple_of(2) {
+        return Err(invalid("head_dim", format!("is {head_dim}, but rotation needs pairs")));
+    }
+    Ok(Config {
+        vocab: settings.size("vocab_size")?,
+        hidden,
+        layers: settings.size("num_hidden_layers")?,
+        heads,
+        kv_heads,
+        head_dim,
+        max_context: settings.size("max_position_embeddings")?,
+        norm_eps: settings.positive("rms_norm_eps", Some(1e-6))?,
+        rotary_frequencies: rotary::frequencies(settings, head_dim)?,
+        attention_scale: (head_dim as f32).sqrt().recip(),
+        embedding_scale: 1.0,
+        residual_scale: 1.0,
+        logit_scale: 1.0,
+        routing: None,
+    })
+}
+
+/// Softmax routing. Publishers and transformers spell the count of experts differently.
+pub(super) fn routing(settings: &Settings, normalize: bool) -> Result<Routing> {
+    let local = settings.get::<usize>("num_local_experts")?.is_some();
+    let experts = settings.size(if local { "num_local_experts" } else { "num_experts" })?;
+    let top_k = settings.size("num_experts_per_tok")?;
+    if top_k > experts {
+        let problem = format!("is {top_k}, but there are only {experts} experts");
+        return Err(invalid("num_experts_per_tok", problem));
+    }
+    Ok(Routing { experts, top_k, normalize })
+}
+
+fn refuse_variants(settings: &Settings) -> Result<()> {
+    settings.only("hidden_act", "silu")?;
+    for flag in ["attention_bias", "mlp_bias", "use_sliding_window", "rope_interleaved"] {
+        settings.only(flag, false)?;
+    }
+    // Qwen names a window even when it turns it off.
+    if settings.get::<bool>("use_sliding_window")?.is_none() {
+        settings.only("sliding_window", json!(null))?;
+    }
+    let layer_types: Vec<String> = settings.get("layer_types")?.unwrap_or_default();
+    if let Some(kind) = layer_types.iter().find(|kind| *kind != "full_attention") {
+        return Err(invalid("layer_types", format!("has \"{kind}\", which is not supported")));
+    }
+    if let Some(quantization) = settings.get::<Settings>("quantization_config")? {
+        quantization.require::<String>("quant_method")?;
+        quantization.only("quant_method", "fp8")?;
+        quantization.only("fmt", "e4m3")?;
+        quantization.only("activation_scheme", "dynamic")?;
+        quantization.require::<Vec<usize>>("weight_block_size")?;
+        quantization.only("weight_block_size", [SCALE_BLOCK; 2])?;
+    }
+    Ok(())
+}

@@ -1,0 +1,10 @@
+//! Llama and its kin, such as SmolLM2: attention and a dense MLP.
+
+use super::{Architecture, keys};
+use crate::network::Layer;
+
+pub(super) const ARCHITECTURE: Architecture = Architecture {
+    model_type: "llama",
+    config: |settings| keys::decoder(settings, None),
+    layer: |blocks| Ok(Layer { attention: blocks.attention()?, feed_forward: blocks.dense()? }),
+};

@@ -1,0 +1,12 @@
+//! Qwen3: Llama with a norm on each query and key head.
+
+use super::{Architecture, keys};
+use crate::network::Layer;
+
+pub(super) const ARCHITECTURE: Architecture = Architecture {
+    model_type: "qwen3",
+    config: |settings| keys::decoder(settings, Some(128)),
+    layer: |blocks| {
+        Ok(Layer { attention: blocks.normed_attention()?, feed_forward: blocks.dense()? })
+    },
+};

@@ -1,0 +1,36 @@
+//! Qwen3-MoE: Qwen3 with experts in some or all of its layers.
+
+use super::{Architecture, Blocks, keys};
+use crate::checkpoint::settings::Settings;
+use crate::network::{Layer, MappedLayer};
+use crate::{Config, Result};
+
+pub(super) const ARCHITECTURE: Architecture =
+    Architecture { model_type: "qwen3_moe", config, layer };
+
+fn config(settings: &Settings) -> Result<Config> {
+    let mut config = keys::decoder(settings, None)?;
+    for index in 0..config.layers {
+        if has_experts(settings, index)? {
+            let normalize = settings.get("norm_topk_prob")?.unwrap_or(false);
+            config.routing = Some(keys::routing(settings, normalize)?);
+            break;
+        }
+    }
+    Ok(config)
+}
+
+fn layer(blocks: &mut Blocks) -> Result<MappedLayer> {
+    let feed_forward = if has_experts(blocks.settings, blocks.index)? {
+        blocks.experts("mlp.gate", "mlp.experts", blocks.settings.size("moe_intermediate_size")?)?
+    } else {
+        blocks.dense()?
+    };
+    Ok(Layer { attention: blocks.normed_attention()?, feed_forward })
+}
+
+fn has_experts(settings: &Settings, layer: usize) -> Result<bool> {
+    let dense: Vec<usize> = settings.get("mlp_only_layers")?.unwrap_or_default();
+    let step = settings.size_or("decoder_sparse_step", 1)?;
+    Ok(!dense.contains(&layer) && (layer + 1).is_multiple_of(step))
+}

@@ -1,0 +1,90 @@
+//! The one [`Engine`]: a network on a back end, behind the guard that checks its steps.
+
+use crate::guard::Guard;
+use crate::network::{Loaded, forward};
+use crate::{
+    Backend, Checkpoint, Chunk, Engine, Error, Input, Limits, Page, Pick, Picked, Profile, Read,
+    Result, Row, Sampling, Shape, Step,
+};
+
+/// Puts a checkpoint on a back end that was made for its config. `progress` is given the bytes
+/// done and their total.
+pub fn load<B: Backend + 'static>(
+    checkpoint: &Checkpoint,
+    mut backend: B,
+    progress: &mut dyn FnMut(u64, u64),
+) -> Result<Box<dyn Engine>> {
+    let network = checkpoint.network.load(&mut backend, progress)?;
+    let (vocab, depth) = (checkpoint.config().vocab as u32, backend.profile().depth);
+    Ok(Box::new(Runner { backend, network, vocab, guard: None, depth, in_flight: 0 }))
+}
+
+struct Runner<B: Backend> {
+    backend: B,
+    network: Loaded<B>,
+    vocab: u32,
+    /// Present once memory is reserved.
+    guard: Option<Guard>,
+    depth: u32,
+    in_flight: u32,
+}
+
+impl<B: Backend> Runner<B> {
+    fn guard(&mut self) -> Result<&mut Guard> {
+        self.guard.as_mut().ok_or_else(|| Error::Step("no memory has been reserved".into()))
+    }
+}
+
+impl<B: Backend> Engine for Runner<B> {
+    fn profile(&self) -> Profile {
+        self.backend.profile()
+    }
+
+    fn workspace_bytes(&self, limits: &Limits) -> u64 {
+        self.backend.workspace_bytes(limits)
+    }
+
+    fn reserve(&mut self, limits: &Limits) -> Result<()> {
+        self.backend.reserve(limits)?;
+        self.guard = Some(Guard::new(*limits, self.backend.profile().page_tokens, self.vocab));
+        Ok(())
+    }
+
+    fn warmup_shapes(&self, limits: &Limits) -> Vec<Shape> {
+        self.backend.warmup_shapes(limits)
+    }
+
+    fn warm_up(&mut self, Shape { sequences, tokens }: Shape) -> Result<()> {
+        let pages = tokens.div_ceil(self.guard()?.page_tokens) as usize;
+        let pick = Pick::Sample(Sampling::GREEDY);
+        // Ids are scattered over the vocabulary so that tokens go to different experts.
+        let id = |index: u32| (index + 1).wrapping_mul(0x9e37_79b1) % self.vocab;
+        let chunk = |row| Chunk {
+            row: Row(row),
+            cached: 0,
+            input: Input::Tokens((row * tokens..(row + 1) * tokens).map(id).collect()),
+            new_pages: vec![Page(0); pages],
+            reads: vec![Read { offset: tokens.saturating_sub(1), pick, logprobs: None }],
+        };
+        self.launch(&Step { chunks: (0..sequences).map(chunk).collect() })?;
+        self.guard()?.forget();
+        self.finish().map(drop)
+    }
+
+    fn launch(&mut self, step: &Step) -> Result<()> {
+        if self.in_flight == self.depth {
+            return Err(Error::Step(format!("the device takes {} in flight", self.depth)));
+        }
+        self.guard()?.check(step)?;
+        self.backend.launch(step, &|device| forward(&self.network, device))?;
+        self.guard()?.record(step);
+        self.in_flight += 1;
+        Ok(())
+    }
+
+    fn finish(&mut self) -> Result<Vec<Picked>> {
+        let idle = || Error::Step("none is in flight".into());
+        self.in_flight = self.in_flight.checked_sub(1).ok_or_else(idle)?;
+        self.backend.finish()
+    }
+}
