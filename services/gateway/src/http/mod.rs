@@ -1,0 +1,128 @@
+//! The HTTP routes. A request is validated and queued before any header is sent, so a refusal always
+//! has its own status. A client that hangs up drops its handler, which cancels the job.
+
+pub mod body;
+mod error;
+mod logprobs;
+mod prompt;
+mod reply;
+mod unsupported;
+
+use std::convert::Infallible;
+use std::future::ready;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::{Body, HttpBody};
+use axum::extract::{Path, State};
+use axum::http::{Method, StatusCode, Uri, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::serve::ListenerExt;
+use axum::{Json, Router};
+use baton_coordinator::{Refusal, Status};
+use futures::{StreamExt, TryStreamExt};
+use serde_json::{Value, json};
+use tokio::net::TcpListener;
+
+use self::body::Route;
+use self::reply::Writer;
+use crate::MAX_REQUEST_BYTES;
+use crate::delta::Delta;
+use crate::error::{Error, Result, StartError};
+use crate::gateway::Gateway;
+
+/// How long the rest of a refused body is read, for clients that send all before they listen.
+const DISCARD_TIME: Duration = Duration::from_secs(5);
+/// About what a token, or an alternative to one, adds to a reply with log-probabilities.
+const SCORE_BYTES: usize = 32;
+
+type Shared = State<Arc<Gateway>>;
+
+pub async fn serve(gateway: Arc<Gateway>, listener: TcpListener) -> Result<(), StartError> {
+    let routes = Router::new()
+        .route("/v1/completions", post(|gateway, body| complete(gateway, Route::Completions, body)))
+        .route("/v1/chat/completions", post(|gateway, body| complete(gateway, Route::Chat, body)))
+        .route("/v1/models", get(models))
+        .route("/v1/models/{*name}", get(model))
+        .route("/v1/cluster", get(cluster))
+        .route("/health", get(health))
+        .fallback(async |uri: Uri| {
+            error::no_route(StatusCode::NOT_FOUND, &format!("there is no route {}", uri.path()))
+        })
+        .method_not_allowed_fallback(async |method: Method, uri: Uri| {
+            let message = format!("{} does not take {method}", uri.path());
+            error::no_route(StatusCode::METHOD_NOT_ALLOWED, &message)
+        })
+        .with_state(gateway);
+    // This fails only on a connection that has already closed.
+    let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
+    axum::serve(listener, routes).await.map_err(|error| StartError::listener("HTTP", error))
+}
+
+async fn complete(State(gateway): Shared, route: Route, body: Body) -> Result<Response> {
+    let json = read(body).await?;
+    let validated = gateway.compute(json.len(), move |model| {
+        let (request, form) = body::parse(route, &json)?;
+        Ok((request.validate(model)?, form))
+    });
+    let (request, form) = validated.await?;
+    let mut generation = gateway.generate(request).await?;
+    let mut writer = Writer::new(gateway.model.clone(), form);
+    if form.stream {
+        let events = generation.filter_map(move |item| ready(writer.events(&item)));
+        let headers =
+            [(header::CONTENT_TYPE, "text/event-stream"), (header::CACHE_CONTROL, "no-cache")];
+        return Ok((headers, Body::from_stream(events.map(Ok::<_, Infallible>))).into_response());
+    }
+    let mut whole = Delta::default();
+    while let Some(delta) = generation.try_next().await? {
+        whole.append(delta);
+    }
+    let scores: usize = whole.scores.iter().map(|score| 1 + score.top.len()).sum();
+    let json = gateway.compute(scores * SCORE_BYTES, move |_| Ok(writer.whole(&whole))).await?;
+    Ok(([(header::CONTENT_TYPE, "application/json")], json).into_response())
+}
+
+/// Refuses a body as soon as its declared length, or what has come of it, passes the limit.
+async fn read(body: Body) -> Result<Vec<u8>> {
+    let declared = body.size_hint().lower() as usize;
+    let (mut frames, mut bytes) = (body.into_data_stream(), Vec::new());
+    while declared.max(bytes.len()) <= MAX_REQUEST_BYTES {
+        match frames.try_next().await {
+            Ok(Some(frame)) => bytes.extend_from_slice(&frame),
+            Ok(None) => return Ok(bytes),
+            Err(error) => return Err(Error::Malformed(format!("the body was cut short: {error}"))),
+        }
+    }
+    tokio::spawn(tokio::time::timeout(DISCARD_TIME, frames.try_for_each(|_| ready(Ok(())))));
+    Err(Error::TooLarge)
+}
+
+async fn models(State(gateway): Shared) -> Json<Value> {
+    Json(json!({ "object": "list", "data": [describe_model(&gateway)] }))
+}
+
+async fn model(State(gateway): Shared, Path(name): Path<String>) -> Result<Json<Value>> {
+    gateway.model.check_name(&name)?;
+    Ok(Json(describe_model(&gateway)))
+}
+
+fn describe_model(gateway: &Gateway) -> Value {
+    json!({
+        "id": gateway.model.name,
+        "object": "model",
+        "created": gateway.started,
+        "owned_by": "baton",
+        "max_model_len": gateway.context(),
+    })
+}
+
+async fn cluster(State(gateway): Shared) -> Json<Status> {
+    Json(gateway.cluster.status().borrow().clone())
+}
+
+async fn health(State(gateway): Shared) -> Result<Json<Value>> {
+    gateway.context().ok_or(Refusal::NotReady)?;
+    Ok(Json(json!({ "status": "ready" })))
+}

@@ -1,0 +1,73 @@
+//! Tokenizers and defaults as publishers ship them.
+
+use serde_json::{Value, json};
+
+use super::checkpoint::*;
+use crate::text::Tokenizer;
+
+#[test]
+fn saved_truncation_and_padding_do_not_change_a_count() {
+    let model = model();
+    for length in [3, 3000] {
+        let prompt =
+            validate(&model, &json!({ "prompt": "a".repeat(length - 1) })).unwrap().job.prompt;
+        assert_eq!(prompt.len(), length);
+    }
+}
+
+#[test]
+fn every_byte_level_token_stands_for_its_byte() {
+    let tokenizer = model().tokenizer;
+    for byte in 0..=u8::MAX {
+        assert_eq!(tokenizer.bytes(byte.into()), [byte]);
+    }
+}
+
+#[test]
+fn every_token_has_a_label_of_its_own() {
+    let tokenizer = model().tokenizer;
+    let labels = [97, 0xe2, EOS, VOCAB - 1].map(|id| tokenizer.label(id));
+    assert_eq!(labels, ["a", r"bytes:\xe2", "</s>", "token_id:299"]);
+}
+
+#[test]
+fn sentencepiece_tokens_keep_their_spaces_and_raw_bytes() {
+    let file = json!({
+        "version": "1.0",
+        "added_tokens": [],
+        "decoder": { "type": "Sequence", "decoders": [
+            { "type": "Replace", "pattern": { "String": "▁" }, "content": " " },
+            { "type": "ByteFallback" },
+            { "type": "Fuse" },
+            { "type": "Strip", "content": " ", "start": 1, "stop": 0 },
+        ] },
+        "model": { "type": "BPE", "merges": [], "vocab": { "▁": 0, "▁on": 1, "ce": 2, "<0xC3>": 3 } },
+    });
+    let tokenizer = Tokenizer::parse(&file.to_string()).unwrap();
+    assert_eq!([0, 1, 2, 3].map(|id| tokenizer.bytes(id)), [&b" "[..], b" on", b"ce", b"\xc3"]);
+}
+
+#[test]
+fn without_a_generation_config_the_model_config_and_tokenizer_give_the_eos() {
+    let mut files = files();
+    files["generation_config.json"] = Value::Null;
+    let model = load(&files).unwrap();
+    assert_eq!(model.eos, [10, EOS]);
+    assert_eq!((model.sampling.temperature, model.sampling.top_k), (1.0, 0));
+}
+
+#[test]
+fn a_damaged_or_missing_file_is_named() {
+    for (name, content) in [
+        ("tokenizer.json", Value::Null),
+        ("tokenizer.json", json!("{")),
+        ("tokenizer_config.json", json!({ "chat_template": "{% if" })),
+        ("chat_template.jinja", json!("{% endfor %}")),
+        ("generation_config.json", json!({ "top_p": 7 })),
+    ] {
+        let mut files = files();
+        files[name] = content;
+        let message = load(&files).err().unwrap().to_string();
+        assert!(message.contains(name), "{message}");
+    }
+}

@@ -1,0 +1,72 @@
+//! Chat templates. `fixtures/tools.txt` is what transformers 5.17 renders from `tools.jinja` and
+//! `tools.json`, given each call's arguments as an object.
+
+use serde_json::{Value, json};
+
+use super::checkpoint::*;
+use crate::error::Result;
+use crate::http::body::{Route, parse};
+
+const TOOLS_TEMPLATE: &str = include_str!("fixtures/tools.jinja");
+
+fn render(files: &Value, body: &str) -> Result<String> {
+    let (request, _) = parse(Route::Chat, body.as_bytes())?;
+    Ok(request.prompt.tokenize(&load(files).unwrap())?.text.unwrap())
+}
+
+fn with_file(template: &str) -> Value {
+    let mut files = files();
+    files["chat_template.jinja"] = template.into();
+    files
+}
+
+#[test]
+fn tools_null_content_and_tool_history_render_as_in_transformers() {
+    let prompt = render(&with_file(TOOLS_TEMPLATE), include_str!("fixtures/tools.json"));
+    assert_eq!(prompt.unwrap(), include_str!("fixtures/tools.txt"));
+}
+
+#[test]
+fn a_template_that_cannot_take_null_content_gets_it_empty() {
+    let body = r#"{"messages": [{"role": "assistant", "content": null, "tool_calls": null}]}"#;
+    assert_eq!(render(&files(), body).unwrap(), "<s>assistant:;");
+}
+
+#[test]
+fn text_parts_are_joined_and_a_developer_is_the_system() {
+    let parts = json!([{ "type": "text", "text": "a" }, { "type": "text", "text": "b" }]);
+    let body = json!({ "messages": [{ "role": "developer", "content": parts }] });
+    assert_eq!(render(&files(), &body.to_string()).unwrap(), "<s>system:a\nb;");
+}
+
+#[test]
+fn among_named_templates_tools_choose_their_own() {
+    let mut files = files();
+    files["tokenizer_config.json"]["chat_template"] = json!([
+        { "name": "tool_use", "template": "armed" },
+        { "name": "default", "template": "plain" },
+    ]);
+    let mut body = json!({ "messages": [{ "role": "user", "content": "" }], "tools": [{}] });
+    assert_eq!(render(&files, &body.to_string()).unwrap(), "armed");
+    body["tool_choice"] = "none".into();
+    assert_eq!(render(&files, &body.to_string()).unwrap(), "plain");
+}
+
+#[test]
+fn a_template_can_print_the_date() {
+    let files = with_file("{{ strftime_now('%Y %B') }}");
+    let printed = render(&files, r#"{"messages": [{"role": "user", "content": ""}]}"#).unwrap();
+    let date = jiff::civil::Date::strptime("%d %Y %B", format!("1 {printed}")).unwrap();
+    assert!(date.year() >= 2025);
+}
+
+#[test]
+fn the_client_is_told_why_a_template_refuses_or_that_there_is_none() {
+    let body = r#"{"messages": [{"role": "critic", "content": ""}]}"#;
+    let refusal = render(&with_file(TOOLS_TEMPLATE), body).unwrap_err().to_string();
+    assert!(refusal.contains("No critics here"), "{refusal}");
+
+    let mut files = files();
+    files["tokenizer_config.json"] = Value::Null;
+    assert!(render(&files, body).unwrap_err().to_string().contains("no chat template"));
+}

@@ -1,0 +1,150 @@
+//! From a body to a job, or to a refusal that names the field.
+
+use baton_coordinator::Job;
+use serde_json::{Value, json};
+
+use super::checkpoint::*;
+use crate::error::Error;
+use crate::http::body::{Route, parse};
+
+fn merged(mut body: Value, fields: Value) -> Value {
+    body.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+    body
+}
+
+fn completion(fields: Value) -> Value {
+    merged(json!({ "prompt": "hi" }), fields)
+}
+
+fn chat(fields: Value) -> Value {
+    merged(json!({ "messages": [{ "role": "u", "content": "hi" }] }), fields)
+}
+
+fn job(body: Value) -> Job {
+    validate(&model(), &body).unwrap().job
+}
+
+#[test]
+fn each_kind_of_prompt_has_bos_once_unless_it_is_ids() {
+    assert_eq!(job(completion(json!({}))).prompt, [vec![BOS], ids("hi")].concat());
+    assert_eq!(job(chat(json!({}))).prompt, [vec![BOS], ids("u:hi;")].concat());
+    assert_eq!(job(json!({ "prompt": [5, VOCAB - 1] })).prompt, [5, VOCAB - 1]);
+}
+
+#[test]
+fn a_batch_of_one_prompt_is_that_prompt() {
+    assert_eq!(job(json!({ "prompt": ["a"] })).prompt, [BOS, 97]);
+    assert_eq!(job(json!({ "prompt": [[1, 2]] })).prompt, [1, 2]);
+}
+
+#[test]
+fn the_request_beats_the_file_which_beats_the_default_and_zero_counts() {
+    let drawn = |fields| {
+        let sampling = job(completion(fields)).sampling;
+        (sampling.temperature, sampling.top_k, sampling.top_p)
+    };
+    assert_eq!(drawn(json!({ "temperature": null })), (0.5, 20, 1.0));
+    assert_eq!(drawn(json!({ "temperature": 0, "top_k": 0, "top_p": 0.25 })), (0.0, 0, 0.25));
+    assert_eq!(drawn(json!({ "temperature": 1e-4, "top_k": -1 })), (1e-4, 0, 1.0));
+    assert_eq!(drawn(json!({ "temperature": 1e-38, "top_p": 0 })), (0.0, 1, 1.0));
+}
+
+#[test]
+fn any_listed_eos_stops_and_ignore_eos_leaves_only_the_requests_own() {
+    assert_eq!(job(completion(json!({ "stop_token_ids": [7] }))).stop_tokens, [7, EOS, END]);
+    assert_eq!(
+        job(completion(json!({ "stop_token_ids": [7], "ignore_eos": true }))).stop_tokens,
+        [7]
+    );
+}
+
+#[test]
+fn each_unseeded_request_gets_a_fresh_seed() {
+    let seed = |fields| job(completion(fields)).sampling.seed;
+    assert_ne!(seed(json!({})), seed(json!({})));
+    assert_eq!([seed(json!({ "seed": 0 })), seed(json!({ "seed": -1 }))], [0, u64::MAX]);
+}
+
+#[test]
+fn only_a_completion_has_a_default_length() {
+    assert_eq!(job(completion(json!({}))).max_tokens, Some(16));
+    assert_eq!(job(chat(json!({}))).max_tokens, None);
+    assert_eq!(
+        job(chat(json!({ "max_tokens": 9, "max_completion_tokens": 3 }))).max_tokens,
+        Some(3)
+    );
+}
+
+#[test]
+fn unsupported_fields_pass_with_their_neutral_values() {
+    let neutral = json!({
+        "n": 1, "presence_penalty": 0.0, "repetition_penalty": 1.0, "logit_bias": {}, "audio": null,
+        "response_format": { "type": "text" }, "user": "someone", "tool_choice": "auto",
+    });
+    assert_eq!(job(chat(neutral)).prompt, job(chat(json!({}))).prompt);
+}
+
+#[test]
+fn a_bad_or_unsupported_field_is_refused_by_name() {
+    let said = |content| json!({ "messages": [{ "role": "user", "content": content }] });
+    let mut bodies = vec![
+        ("prompt", json!({})),
+        ("prompt[1]", json!({ "prompt": [1, -1] })),
+        ("prompt[0]", json!({ "prompt": [1_u64 << 32] })),
+        ("messages[0].role", json!({ "messages": [{ "content": "" }] })),
+        ("messages[0].content", said(Value::Null)),
+        ("messages[0].content", said(json!([{ "type": "image_url", "text": "" }]))),
+        ("top_logprobs", chat(json!({ "logprobs": true, "top_logprobs": 21 }))),
+    ];
+    let for_completions = [
+        ("prompt", json!([1, VOCAB])),
+        ("prompt", json!(["a", "b"])),
+        ("stop_token_ids", json!([VOCAB])),
+        ("stop_token_ids", json!(vec![1; 257])),
+        ("stop", json!(vec!["a"; 65])),
+        ("stop", json!("a".repeat(1025))),
+        ("stop", json!(4)),
+        ("temperature", json!(-0.1)),
+        ("temperature", json!(1e300)),
+        ("temperature", json!("hot")),
+        ("top_p", json!(1.5)),
+        ("top_k", json!(-2)),
+        ("seed", json!(0.5)),
+        ("max_tokens", json!(0)),
+        ("max_tokens", json!(-1)),
+        ("logprobs", json!(21)),
+        ("logprobs", json!(true)),
+        ("tools", json!([])),
+        ("n", json!(2)),
+        ("frequency_penalty", json!(0.5)),
+        ("logit_bias", json!({ "5": 1 })),
+        ("prefill_address", json!("elsewhere")),
+    ];
+    let for_chats = [
+        ("messages", json!([])),
+        ("prompt", json!("a")),
+        ("echo", json!(true)),
+        ("logprobs", json!(1)),
+        ("top_logprobs", json!(2)),
+        ("tool_choice", json!("required")),
+        ("response_format", json!({ "type": "json_object" })),
+    ];
+    bodies.extend(for_completions.map(|(name, value)| (name, completion(json!({ name: value })))));
+    bodies.extend(for_chats.map(|(name, value)| (name, chat(json!({ name: value })))));
+    let model = model();
+    for (name, body) in bodies {
+        let refusal = validate(&model, &body).err();
+        assert!(
+            matches!(&refusal, Some(Error::Invalid { field, .. }) if field == name),
+            "{body}: {refusal:?}"
+        );
+    }
+}
+
+#[test]
+fn a_body_that_is_not_one_json_object_is_malformed() {
+    let nested = format!(r#"{{"user": {}"#, "[".repeat(100_000));
+    for body in ["", "7", r#"{"prompt": "a""#, r#"{"prompt": "a"} x"#, &nested] {
+        assert!(matches!(parse(Route::Completions, body.as_bytes()), Err(Error::Malformed(_))));
+    }
+}
