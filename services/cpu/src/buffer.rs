@@ -1,0 +1,34 @@
+//! Workspace for activations: aligned for any vector, set aside once and reused by every step.
+
+use baton_model::{Error, Result};
+
+/// Floats in a cache line, and in the widest vector.
+pub const LINE: usize = 16;
+
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C, align(64))]
+struct Line([f32; LINE]);
+
+#[derive(Default)]
+pub struct Buffer(Vec<Line>);
+
+impl Buffer {
+    /// Sets `len` floats aside without touching them.
+    pub fn reserve(&mut self, len: usize) -> Result<()> {
+        self.0.try_reserve_exact(len.div_ceil(LINE)).map_err(|cause| {
+            Error::OutOfMemory(format!("a workspace of {} bytes: {cause}", len * size_of::<f32>()))
+        })
+    }
+
+    /// The first `len` floats, holding whatever was last written there.
+    pub fn first(&mut self, len: usize) -> &mut [f32] {
+        let lines = len.div_ceil(LINE).max(self.0.len());
+        self.0.resize(lines, Line([0.0; LINE]));
+        &mut bytemuck::cast_slice_mut(&mut self.0)[..len]
+    }
+
+    /// All that has been written.
+    pub fn all(&self) -> &[f32] {
+        bytemuck::cast_slice(&self.0)
+    }
+}

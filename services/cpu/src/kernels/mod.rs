@@ -1,0 +1,31 @@
+//! The inner loops, each on one thread. They are written once over `pulp`, which compiles them
+//! for AVX-512, AVX2, NEON and plain scalars and picks at run time.
+//!
+//! Whatever a kernel calls must be inlined into it, or it is compiled without those instructions.
+
+pub mod attend;
+pub mod format;
+pub mod math;
+pub mod multiply;
+
+/// Asks for the cache line at `address`, which need not be valid.
+#[inline(always)]
+#[cfg_attr(target_arch = "x86_64", expect(unsafe_code))]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+fn prefetch<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 has the instruction, and it neither reads nor faults.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T1>(address.cast());
+    }
+}
+
+/// Every instruction set that this machine has.
+#[cfg(test)]
+pub fn instruction_sets() -> Vec<pulp::Arch> {
+    let mut all = vec![pulp::Arch::Scalar, pulp::Arch::new()];
+    #[cfg(target_arch = "x86_64")]
+    all.extend(pulp::x86::V3::try_new().map(pulp::Arch::V3));
+    all
+}
