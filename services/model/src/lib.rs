@@ -11,6 +11,8 @@ mod guard;
 mod network;
 mod runner;
 pub mod sampling;
+#[cfg(feature = "seeded")]
+pub mod seeded;
 mod step;
 mod tensor;
 
