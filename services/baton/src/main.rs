@@ -1,2 +1,57 @@
-//! An inference cluster for mixture-of-experts language models.
-fn main() {}
+//! The `baton` command, which plays every role. Command line and wiring only.
+
+mod chat;
+mod cli;
+mod coordinator;
+mod device;
+mod source;
+mod status;
+mod terminal;
+mod up;
+mod worker;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+use tokio::signal::unix::{SignalKind, signal};
+
+use cli::{Cli, Command};
+
+/// Starts the one line in which a command says why it failed.
+const ERROR_PREFIX: &str = "error: ";
+
+fn main() -> ExitCode {
+    let Err(error) = run(Cli::parse()) else { return ExitCode::SUCCESS };
+    terminal::say(format_args!("{ERROR_PREFIX}{error:#}"));
+    ExitCode::FAILURE
+}
+
+fn run(cli: Cli) -> Result<()> {
+    terminal::start_logging(&cli.log)?;
+    let runtime = tokio::runtime::Runtime::new()?;
+    let result = runtime.block_on(async {
+        match cli.command {
+            Command::Up(options) => up::run(options, &cli.log).await,
+            Command::Coordinator(options) => until_signal(coordinator::run(options)).await,
+            Command::Worker(options) => until_signal(worker::run(options)).await,
+            Command::Chat(options) => chat::run(options).await,
+            Command::Status(options) => status::run(&options),
+        }
+    });
+    // A download may be in progress, and must not hold the exit up.
+    runtime.shutdown_background();
+    result
+}
+
+/// Runs `work`, or drops it at Ctrl-C or SIGTERM, which is not a failure.
+async fn until_signal(work: impl Future<Output = Result<()>>) -> Result<()> {
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    tokio::select! {
+        biased;
+        _ = interrupt.recv() => Ok(()),
+        _ = terminate.recv() => Ok(()),
+        result = work => result,
+    }
+}

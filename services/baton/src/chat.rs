@@ -1,0 +1,97 @@
+//! `baton chat`: a streaming gRPC client. Standard output gets the replies and nothing else.
+
+use std::io::{IsTerminal, Write};
+use std::time::Instant;
+
+use anyhow::{Result, anyhow};
+use baton_proto::v1::inference_client::InferenceClient;
+use baton_proto::v1::{self, ChatMessage, GenerateRequest, Prompt, prompt};
+use tokio::io::{AsyncBufReadExt, BufReader};
+use tonic::transport::Channel;
+
+use crate::cli::{Chat, url};
+use crate::{ERROR_PREFIX, terminal};
+
+pub async fn run(options: Chat) -> Result<()> {
+    let client = InferenceClient::connect(url(&options.grpc)).await.map_err(|error| {
+        let error = anyhow!(error);
+        anyhow!("no cluster answers at {}: {}", options.grpc, error.root_cause())
+    })?;
+    let turns = options.system.iter().map(|text| turn("system", text)).collect();
+    let mut conversation = Conversation { client, options: &options, turns };
+    if let Some(message) = &options.message {
+        return conversation.ask(message).await.map(drop);
+    }
+
+    let interactive = std::io::stdin().is_terminal();
+    if interactive {
+        let model = conversation.client.get_model(v1::GetModelRequest {}).await.map_err(refusal)?;
+        terminal::say(format_args!("Talking to {}. Ctrl-D ends.", model.into_inner().name));
+    }
+    let mut lines = BufReader::new(tokio::io::stdin()).lines();
+    loop {
+        if interactive {
+            eprint!("\n> ");
+        }
+        let Some(line) = lines.next_line().await? else { break };
+        if line.trim().is_empty() {
+            continue;
+        }
+        match conversation.ask(&line).await {
+            Ok(pace) if interactive => terminal::say(pace),
+            Err(error) if interactive => terminal::say(format_args!("{ERROR_PREFIX}{error:#}")),
+            result => drop(result?),
+        }
+    }
+    if interactive {
+        terminal::say("");
+    }
+    Ok(())
+}
+
+struct Conversation<'a> {
+    client: InferenceClient<Channel>,
+    options: &'a Chat,
+    /// Only exchanges that finished.
+    turns: Vec<ChatMessage>,
+}
+
+impl Conversation<'_> {
+    /// Prints the reply as it comes, and gives a line on its speed.
+    async fn ask(&mut self, message: &str) -> Result<String> {
+        let mut messages = self.turns.clone();
+        messages.push(turn("user", message));
+        let chat = v1::Chat { messages: messages.clone(), ..Default::default() };
+        let &Chat { max_tokens, temperature, seed, .. } = self.options;
+        let prompt = Some(Prompt { kind: Some(prompt::Kind::Chat(chat)) });
+        let request =
+            GenerateRequest { prompt, max_tokens, temperature, seed, ..Default::default() };
+
+        let sent = Instant::now();
+        let mut stream = self.client.generate(request).await.map_err(refusal)?.into_inner();
+        let (mut reply, mut tokens, mut first) = (String::new(), 0, None);
+        let mut out = std::io::stdout();
+        while let Some(delta) = stream.message().await.map_err(refusal)? {
+            write!(out, "{}", delta.text)?;
+            out.flush()?;
+            reply.push_str(&delta.text);
+            tokens += delta.token_ids.len();
+            first.get_or_insert_with(Instant::now);
+        }
+        writeln!(out)?;
+        messages.push(turn("assistant", &reply));
+        self.turns = messages;
+
+        let (first, all) = (first.unwrap_or(sent) - sent, sent.elapsed());
+        let (first, all) = (first.as_secs_f32(), all.as_secs_f32());
+        Ok(format!("[{tokens} tokens in {all:.2} s, the first after {first:.2} s]"))
+    }
+}
+
+fn turn(role: &str, content: &str) -> ChatMessage {
+    ChatMessage { role: role.into(), content: Some(content.into()), ..Default::default() }
+}
+
+fn refusal(status: tonic::Status) -> anyhow::Error {
+    anyhow!("{}", status.message())
+}

@@ -1,0 +1,67 @@
+//! Which device each of a machine's workers takes, and the engine that runs on it.
+
+use std::path::Path;
+
+use anyhow::Result;
+use baton_cpu::Cpu;
+use baton_model::{Checkpoint, Engine};
+use clap::ValueEnum;
+
+/// What the user asks for.
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Choice {
+    /// Hopper GPUs if there are any, else the CPU
+    Auto,
+    Cpu,
+    Cuda,
+}
+
+impl Choice {
+    /// How many GPUs there are to use. Zero means the CPU.
+    pub fn gpus(self) -> Result<u32> {
+        anyhow::ensure!(self != Self::Cuda, "this build has no CUDA back end");
+        Ok(0)
+    }
+}
+
+/// One worker's device.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Seat {
+    /// The CPU if unset.
+    gpu: Option<usize>,
+    /// Workers on the device, this one included.
+    sharers: usize,
+}
+
+impl Seat {
+    /// Deals `workers` out over the GPUs in turn, and gives the place of the one at `index`.
+    pub fn of(index: u32, workers: u32, gpus: u32) -> Self {
+        let gpu_of = |index: u32| index.checked_rem(gpus).map(|gpu| gpu as usize);
+        let gpu = gpu_of(index);
+        Self { gpu, sharers: (0..workers).filter(|&other| gpu_of(other) == gpu).count() }
+    }
+
+    /// Puts the checkpoint in `folder` on the device.
+    pub fn load(
+        &self,
+        folder: &Path,
+        progress: &mut dyn FnMut(u64, u64),
+    ) -> Result<Box<dyn Engine>> {
+        let checkpoint = Checkpoint::open(folder)?;
+        Ok(baton_model::load(&checkpoint, Cpu::new(checkpoint.config(), self.sharers)?, progress)?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn workers_are_dealt_over_the_gpus_or_all_share_the_cpu() {
+        let seat = |gpu, sharers| Seat { gpu, sharers };
+        let three_on = |gpus| [0, 1, 2].map(|index| Seat::of(index, 3, gpus));
+        assert_eq!(three_on(0), [seat(None, 3), seat(None, 3), seat(None, 3)]);
+        assert_eq!(three_on(2), [seat(Some(0), 2), seat(Some(1), 1), seat(Some(0), 2)]);
+        assert_eq!(three_on(8), [seat(Some(0), 1), seat(Some(1), 1), seat(Some(2), 1)]);
+    }
+}

@@ -1,0 +1,77 @@
+//! `baton status`: `GET /v1/cluster` as a table.
+
+use std::io::Write;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use baton_coordinator::{Progress, Status, WorkerState, WorkerStatus};
+
+use crate::cli;
+
+const HEADINGS: [&str; 10] = [
+    "ID",
+    "GROUP",
+    "RANK",
+    "ROLE",
+    "STATE",
+    "PID",
+    "REQUESTS",
+    "FREE PAGES",
+    "FREE ROWS",
+    "DEVICE",
+];
+
+pub fn run(options: &cli::Status) -> Result<()> {
+    let request = ureq::get(format!("{}/v1/cluster", cli::url(&options.http)));
+    let request = request.config().timeout_global(Some(Duration::from_secs(10))).build();
+    let status = request.call().and_then(|reply| reply.into_body().read_json());
+    let status = status.with_context(|| format!("no cluster answers at {}", options.http))?;
+    Ok(print(&status, &mut std::io::stdout())?)
+}
+
+fn print(status: &Status, out: &mut impl Write) -> std::io::Result<()> {
+    let Status { model, serving, queued, workers, .. } = status;
+    match serving {
+        Some(serving) => {
+            writeln!(out, "{model}: serving up to {} tokens, {queued} queued", serving.context)?
+        }
+        None => writeln!(out, "{model}: no worker is ready")?,
+    }
+    let rows: Vec<_> =
+        [HEADINGS.map(String::from)].into_iter().chain(workers.iter().map(row)).collect();
+    let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
+    let widths: Vec<_> = (0..HEADINGS.len()).map(width).collect();
+    for row in &rows {
+        let cells = row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  "));
+        writeln!(out, "{}", cells.collect::<String>().trim_end())?;
+    }
+    for worker in workers {
+        if let Some(error) = &worker.error {
+            writeln!(out, "worker {} failed: {error}", worker.id)?;
+        }
+    }
+    Ok(())
+}
+
+fn row(worker: &WorkerStatus) -> [String; HEADINGS.len()] {
+    let Progress { done, total } = worker.progress;
+    let percent = (100 * done).checked_div(total).unwrap_or(0);
+    let state = match worker.state {
+        WorkerState::Loading => format!("loading {percent}%"),
+        WorkerState::Warming => format!("warming {percent}%"),
+        WorkerState::Ready => "ready".into(),
+        WorkerState::Failed => "failed".into(),
+    };
+    [
+        worker.id.to_string(),
+        worker.group.to_string(),
+        worker.rank.to_string(),
+        worker.role.clone(),
+        state,
+        worker.pid.to_string(),
+        worker.requests.to_string(),
+        format!("{}/{}", worker.free_pages, worker.total_pages),
+        format!("{}/{}", worker.free_rows, worker.total_rows),
+        worker.device.clone(),
+    ]
+}

@@ -1,0 +1,39 @@
+//! `baton worker`: takes a device, joins a coordinator, and loads the model that it names.
+
+use anyhow::{Result, ensure};
+use baton_worker::{Progress, Settings};
+
+use crate::cli::Worker;
+use crate::device::Seat;
+use crate::source::{Part, Source};
+use crate::terminal::{self, Bar, Unit};
+
+pub async fn run(options: Worker) -> Result<()> {
+    let Worker { coordinator, secret, role, group, rank, supervised, .. } = options;
+    let Worker { device, local_workers, local_index, .. } = options;
+    ensure!(local_index < local_workers, "--local-index must be below --local-workers");
+    if supervised {
+        std::thread::spawn(exit_with_parent);
+    } else {
+        terminal::say(format_args!("Joining the coordinator at {coordinator}"));
+    }
+    let seat = Seat::of(local_index, local_workers, device.gpus()?);
+
+    let load = move |model: &str, report: Progress| {
+        let folder = Source::parse(model)?.fetch(Part::Weights)?;
+        let bar = (!supervised).then(|| Bar::start("Load weights".into(), Unit::Bytes));
+        let engine = seat.load(&folder, &mut |done, total| {
+            report(done, total);
+            bar.iter().for_each(|bar| bar.set(done, total));
+        })?;
+        bar.into_iter().for_each(Bar::finish);
+        anyhow::Ok(engine)
+    };
+    Err(baton_worker::run(Settings { coordinator, role, group, rank, secret }, load).await.into())
+}
+
+/// Only the parent holds the other end of standard input, so it closes however the parent dies.
+fn exit_with_parent() {
+    let _ = std::io::copy(&mut std::io::stdin(), &mut std::io::sink());
+    std::process::exit(1);
+}
