@@ -1,1 +1,16 @@
-//! One rank's batching, pages, prefix cache and index mapper.
+//! One rank's batching, pages, prefix cache and index mapper, as a state machine with no I/O and no
+//! clock. Its owner submits requests, launches what [`Scheduler::plan`] gives, hands each step's
+//! answers to [`Scheduler::complete`], and sends on the outputs.
+//!
+//! A request's outputs are the same however it was batched, chunked, cached or preempted.
+
+mod batch;
+mod cache;
+mod mapper;
+mod pages;
+mod request;
+mod scheduler;
+mod sequence;
+
+pub use request::{Ending, Output, Rejected, Request, RequestId};
+pub use scheduler::{Load, Scheduler};
