@@ -1,1 +1,78 @@
-//! Membership, warmup and placement.
+//! Membership, memory planning, warmup and placement.
+//!
+//! Every decision is made in `cluster`, a state machine with no I/O. `actor` is the task that owns
+//! it, `service` the port that workers join, and [`Handle`] the way in for the gateway.
+
+mod actor;
+mod cluster;
+mod handle;
+mod job;
+mod service;
+mod status;
+
+use std::net::SocketAddr;
+
+use tokio::net::TcpListener;
+use tokio::task::JoinSet;
+
+pub use handle::{Events, Handle};
+pub use job::{Event, Failure, Finish, Job, Refusal};
+pub use status::{Progress, Serving, Status, WorkerState, WorkerStatus};
+
+/// What a coordinator is told. A limit left unset is the one that each worker's device prefers.
+#[derive(Clone, Default)]
+pub struct Settings {
+    /// The model's name, for [`Status`].
+    pub model: String,
+    /// What workers are told to load: a hub name or a folder.
+    pub source: String,
+    /// Sequences that one worker runs at once.
+    pub max_sequences: Option<u32>,
+    /// Tokens in one worker's KV cache.
+    pub cache_tokens: Option<u32>,
+    /// Tokens in one sequence.
+    pub max_context: Option<u32>,
+    /// Requests that may wait while every worker is full.
+    pub queue: usize,
+    /// What workers must present. Needed unless the port is on loopback.
+    pub secret: Option<String>,
+}
+
+/// Why a coordinator did not start.
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    /// Anyone who could reach the port could read prompts and forge answers.
+    #[error("the port for workers, {0}, is not on loopback, so it needs a secret")]
+    NeedsSecret(SocketAddr),
+    /// The listener is unusable.
+    #[error("the port for workers has no address: {0}")]
+    Listener(std::io::Error),
+}
+
+/// A running coordinator. Dropping it ends every job and dismisses the workers.
+#[derive(Debug)]
+pub struct Coordinator {
+    handle: Handle,
+    _tasks: JoinSet<()>,
+}
+
+impl Coordinator {
+    /// Starts on the current runtime, and takes workers on `listener`.
+    pub fn start(settings: Settings, listener: TcpListener) -> Result<Self, StartError> {
+        let address = listener.local_addr().map_err(StartError::Listener)?;
+        let secret = settings.secret.clone().filter(|secret| !secret.is_empty());
+        if secret.is_none() && !address.ip().is_loopback() {
+            return Err(StartError::NeedsSecret(address));
+        }
+        let (actor, handle) = actor::Actor::new(settings);
+        let mut tasks = JoinSet::new();
+        tasks.spawn(actor.run());
+        tasks.spawn(service::serve(listener, secret, handle.mailbox.clone()));
+        Ok(Self { handle, _tasks: tasks })
+    }
+
+    /// The way to submit jobs and watch the cluster.
+    pub fn handle(&self) -> Handle {
+        self.handle.clone()
+    }
+}

@@ -1,0 +1,132 @@
+//! The task that owns the [`Cluster`]: commands in, its actions out. It never waits on a worker or
+//! on a reader, so neither can hold up the others.
+
+use std::collections::HashMap;
+
+use baton_proto::v1::cluster::{Hello, Order, report};
+use tokio::sync::{mpsc, oneshot, watch};
+
+use crate::cluster::{Action, Cluster, RequestId, WorkerId};
+use crate::{Event, Handle, Job, Refusal, Serving, Settings, Status};
+
+const MAILBOX: usize = 1024;
+
+/// Events that a job may have beside its tokens: its start, its scores and its end.
+const OTHER_EVENTS: usize = 3;
+
+/// The way to a worker. An error dismisses it.
+pub type Orders = mpsc::Sender<Result<Order, tonic::Status>>;
+
+type Accepted = (RequestId, mpsc::Receiver<Event>);
+
+pub enum Command {
+    Submit(Job, oneshot::Sender<Result<Accepted, Refusal>>),
+    Cancel(RequestId),
+    Join(WorkerId, Hello, Orders),
+    Report(WorkerId, report::Kind),
+    Leave(WorkerId),
+}
+
+pub struct Actor {
+    cluster: Cluster,
+    mailbox: mpsc::Receiver<Command>,
+    workers: HashMap<WorkerId, Orders>,
+    readers: HashMap<RequestId, mpsc::Sender<Event>>,
+    serving: watch::Sender<Option<Serving>>,
+    status: watch::Sender<Status>,
+}
+
+impl Actor {
+    pub fn new(settings: Settings) -> (Self, Handle) {
+        let cluster = Cluster::new(settings);
+        let (sender, mailbox) = mpsc::channel(MAILBOX);
+        let (serving, status) = (watch::Sender::new(None), watch::Sender::new(cluster.status()));
+        let handle =
+            Handle { mailbox: sender, serving: serving.subscribe(), status: status.subscribe() };
+        let (workers, readers) = Default::default();
+        (Self { cluster, mailbox, workers, readers, serving, status }, handle)
+    }
+
+    pub async fn run(mut self) {
+        let mut commands = Vec::new();
+        while self.mailbox.recv_many(&mut commands, MAILBOX).await > 0 {
+            commands.drain(..).for_each(|command| self.obey(command));
+            // First, so that whoever sees a job end also sees its pages free.
+            self.publish();
+            while self.act() {
+                self.publish();
+            }
+        }
+    }
+
+    fn obey(&mut self, command: Command) {
+        match command {
+            Command::Submit(job, reply) => {
+                let answer = self.cluster.submit(job).map(|(id, max_tokens)| {
+                    let (reader, events) = mpsc::channel(max_tokens as usize + OTHER_EVENTS);
+                    self.readers.insert(id, reader);
+                    (id, events)
+                });
+                if let Err(Ok((id, _))) = reply.send(answer) {
+                    self.cancel(id);
+                }
+            }
+            Command::Cancel(id) => self.cancel(id),
+            Command::Join(id, hello, orders) => {
+                self.workers.insert(id, orders);
+                self.cluster.join(id, hello);
+            }
+            Command::Report(id, report) => self.cluster.report(id, report),
+            Command::Leave(id) => self.leave(id),
+        }
+    }
+
+    /// Carries out the cluster's actions, and says whether one that failed has changed the cluster.
+    fn act(&mut self) -> bool {
+        let mut changed = false;
+        for action in self.cluster.take_actions() {
+            match action {
+                Action::Order(id, kind) => {
+                    let Some(orders) = self.workers.get(&id) else { continue };
+                    if orders.try_send(Ok(Order { kind: Some(kind) })).is_err() {
+                        self.leave(id);
+                        changed = true;
+                    }
+                }
+                Action::Dismiss(id, reason) => {
+                    let Some(orders) = self.workers.remove(&id) else { continue };
+                    // A worker that is not listening is dismissed by the end of its stream.
+                    let _ = orders.try_send(Err(tonic::Status::failed_precondition(reason)));
+                }
+                Action::Event(id, event) => {
+                    let Some(reader) = self.readers.get(&id) else { continue };
+                    let last = matches!(event, Event::End(_));
+                    if reader.try_send(event).is_err() {
+                        self.cancel(id);
+                        changed = true;
+                    } else if last {
+                        self.readers.remove(&id);
+                    }
+                }
+            }
+        }
+        changed
+    }
+
+    fn cancel(&mut self, id: RequestId) {
+        self.readers.remove(&id);
+        self.cluster.cancel(id);
+    }
+
+    fn leave(&mut self, id: WorkerId) {
+        self.workers.remove(&id);
+        self.cluster.leave(id);
+    }
+
+    fn publish(&self) {
+        let status = self.cluster.status();
+        let serving = status.serving;
+        self.serving.send_if_modified(|known| std::mem::replace(known, serving) != serving);
+        self.status.send_replace(status);
+    }
+}

@@ -1,0 +1,89 @@
+//! A live request. It keeps all that another worker would need to go on from its last token, and
+//! hides such a move from its reader.
+
+use baton_model::Picked;
+use baton_proto::v1::cluster::Submit;
+
+use super::{RequestId, WorkerId};
+use crate::{Event, Job, Refusal};
+
+pub struct Request {
+    /// Its prompt grows by each token emitted, and its `prompt_logprobs` is unset once answered.
+    job: Job,
+    length: u32,
+    started: bool,
+    /// The prompt's scores so far, until they are complete.
+    scores: Vec<Picked>,
+    pub worker: Option<WorkerId>,
+    pub cancelled: bool,
+}
+
+impl Request {
+    pub fn new(job: Job, context: u32) -> Result<Self, Refusal> {
+        let (prompt, output) = (job.prompt.len(), job.max_tokens.unwrap_or(1));
+        if prompt == 0 {
+            return Err(Refusal::EmptyPrompt);
+        }
+        if prompt + output as usize > context as usize {
+            return Err(Refusal::TooLong { prompt, output, context });
+        }
+        let length = job.max_tokens.map_or(context, |output| prompt as u32 + output);
+        Ok(Self { job, length, started: false, scores: Vec::new(), worker: None, cancelled: false })
+    }
+
+    pub fn span(&self) -> &tracing::Span {
+        &self.job.span
+    }
+
+    /// The prompt and what has been emitted.
+    pub fn tokens(&self) -> &[u32] {
+        &self.job.prompt
+    }
+
+    /// The most tokens that it may come to.
+    pub fn length(&self) -> u32 {
+        self.length
+    }
+
+    pub fn tokens_left(&self) -> u32 {
+        self.length.saturating_sub(self.tokens().len() as u32)
+    }
+
+    pub fn send_to(&mut self, worker: WorkerId, id: RequestId) -> Submit {
+        self.worker = Some(worker);
+        self.scores.clear();
+        Submit {
+            id,
+            prompt: self.job.prompt.clone(),
+            max_tokens: self.tokens_left(),
+            sampling: Some(self.job.sampling.into()),
+            stop_tokens: self.job.stop_tokens.clone(),
+            logprobs: self.job.logprobs.map(u32::from),
+            prompt_logprobs: self.job.prompt_logprobs.map(u32::from),
+        }
+    }
+
+    pub fn start(&mut self, cached_tokens: u32, emit: &mut impl FnMut(Event)) {
+        if !std::mem::replace(&mut self.started, true) {
+            emit(Event::Started { cached_tokens });
+            self.emit_scores_if_whole(emit);
+        }
+    }
+
+    pub fn score(&mut self, score: Picked, emit: &mut impl FnMut(Event)) {
+        self.scores.push(score);
+        self.emit_scores_if_whole(emit);
+    }
+
+    pub fn extend(&mut self, token: Picked, emit: &mut impl FnMut(Event)) {
+        self.job.prompt.push(token.token);
+        emit(Event::Token(token));
+    }
+
+    fn emit_scores_if_whole(&mut self, emit: &mut impl FnMut(Event)) {
+        if self.scores.len() + 1 == self.tokens().len() && self.job.prompt_logprobs.take().is_some()
+        {
+            emit(Event::Scores(std::mem::take(&mut self.scores)));
+        }
+    }
+}

@@ -1,0 +1,1 @@
+//! The decision core, driven by hand.

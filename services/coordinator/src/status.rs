@@ -1,0 +1,86 @@
+//! The cluster as seen from outside. [`Status`] is the body of `GET /v1/cluster`.
+
+use serde::{Deserialize, Serialize};
+
+/// What the cluster can serve while some worker is ready.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Serving {
+    /// The most tokens in a prompt and its output together.
+    pub context: u32,
+}
+
+/// The whole cluster.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Status {
+    /// The model's name.
+    pub model: String,
+    /// Set once requests can be served.
+    pub serving: Option<Serving>,
+    /// Requests that wait for a worker.
+    pub queued: usize,
+    /// Requests that have moved from a lost worker since the start.
+    pub replays: u64,
+    /// In order of joining. One that failed stays until another takes its place.
+    pub workers: Vec<WorkerStatus>,
+}
+
+/// One worker. Pages and rows are zero until its memory is planned.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WorkerStatus {
+    /// Never reused by this coordinator.
+    pub id: u32,
+    /// Its group.
+    pub group: u32,
+    /// Its place in the group.
+    pub rank: u32,
+    /// `both`: it prefills and generates.
+    pub role: String,
+    /// How far it has come.
+    pub state: WorkerState,
+    /// Its process, on its own host.
+    pub pid: u32,
+    /// The device's name. Empty while loading.
+    pub device: String,
+    /// Progress through `loading`, in the loader's units, or through `warming`, in shapes.
+    pub progress: Progress,
+    /// Why it `failed`.
+    pub error: Option<String>,
+    /// Pages that no sequence holds, including those in the prefix cache.
+    pub free_pages: u32,
+    /// Pages of its KV cache.
+    pub total_pages: u32,
+    /// Rows that no sequence holds.
+    pub free_rows: u32,
+    /// Sequences that it can run at once.
+    pub total_rows: u32,
+    /// Requests that it has now.
+    pub requests: u32,
+    /// Requests that it has been given since it joined.
+    pub placed: u64,
+    /// Times that it took a sequence's pages back, to recompute them later.
+    pub preemptions: u64,
+}
+
+/// A worker's stages, in order.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum WorkerState {
+    /// Reading weights.
+    #[default]
+    Loading,
+    /// Planning and reserving memory, then running the warmup shapes.
+    Warming,
+    /// Serving.
+    Ready,
+    /// Gone, for the reason in [`WorkerStatus::error`].
+    Failed,
+}
+
+/// Work done out of a total, which is zero until known.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Progress {
+    /// So far.
+    pub done: u64,
+    /// In all.
+    pub total: u64,
+}
