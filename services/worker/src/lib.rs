@@ -1,1 +1,62 @@
-//! The worker actor and its step loop.
+//! One device's process: a thread that owns the engine and the scheduler, and a task that holds the
+//! stream to the coordinator. It knows no back end and no hub; the caller supplies the engine.
+
+mod device;
+mod link;
+mod port;
+mod serve;
+mod wire;
+
+use std::fmt::Display;
+
+use baton_model::Engine;
+
+/// What a worker is told. All else comes from the coordinator.
+#[derive(Clone)]
+pub struct Settings {
+    /// The coordinator's port for workers, as `host:port`.
+    pub coordinator: String,
+    /// `both`: it prefills and generates.
+    pub role: String,
+    /// Its group.
+    pub group: u32,
+    /// Its place in the group.
+    pub rank: u32,
+    /// The cluster's secret, if it has one.
+    pub secret: Option<String>,
+}
+
+/// Takes how much of the model is loaded, and of how much, in any unit. It never blocks.
+pub type Progress<'a> = &'a (dyn Fn(u64, u64) + Sync);
+
+/// Why a worker stopped.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The coordinator's address cannot be parsed.
+    #[error("the coordinator's address, `{0}`, is not of the form host:port")]
+    Address(String),
+    /// The coordinator would not have this worker.
+    #[error("the coordinator refused this worker: {0}")]
+    Refused(String),
+    /// The coordinator went away, and the worker's requests with it.
+    #[error("lost the coordinator: {0}")]
+    CoordinatorLost(String),
+    /// The model did not load or the device failed. The coordinator has been told.
+    #[error("{0}")]
+    Failed(String),
+}
+
+/// Joins the coordinator, waiting for it to come up, and serves until something ends that.
+///
+/// `load` is called once, on the thread that will drive the engine, with the model that the
+/// coordinator names.
+pub async fn run<L, E>(settings: Settings, load: L) -> Error
+where
+    L: FnOnce(&str, Progress) -> Result<Box<dyn Engine>, E> + Send + 'static,
+    E: Display,
+{
+    let load = |model: &str, progress: Progress| {
+        load(model, progress).map_err(|error| format!("{error:#}"))
+    };
+    link::run(settings, Box::new(load)).await
+}

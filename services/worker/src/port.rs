@@ -1,0 +1,50 @@
+//! The device thread's ends of its two queues. Their closing means that the coordinator is gone.
+
+use baton_proto::v1::cluster::{order, report};
+use tokio::sync::mpsc::{self, error::TryRecvError};
+
+/// Why the thread stops.
+#[derive(Debug, thiserror::Error)]
+pub enum Halt {
+    #[error("{0}")]
+    Load(String),
+    #[error(transparent)]
+    Engine(#[from] baton_model::Error),
+    #[error("the coordinator sent an order out of turn")]
+    OutOfTurn,
+    #[error("the coordinator is gone")]
+    Closed,
+    #[error("the device's thread panicked")]
+    Panicked,
+}
+
+pub struct Port {
+    pub orders: mpsc::Receiver<order::Kind>,
+    pub reports: mpsc::Sender<report::Kind>,
+}
+
+impl Port {
+    /// Sleeps until there is an order.
+    pub fn order(&mut self) -> Result<order::Kind, Halt> {
+        self.orders.blocking_recv().ok_or(Halt::Closed)
+    }
+
+    /// An order that has already come.
+    pub fn try_order(&mut self) -> Result<Option<order::Kind>, Halt> {
+        match self.orders.try_recv() {
+            Ok(order) => Ok(Some(order)),
+            Err(TryRecvError::Empty) => Ok(None),
+            Err(TryRecvError::Disconnected) => Err(Halt::Closed),
+        }
+    }
+
+    /// Sends a report, waiting for room.
+    pub fn report(&self, report: report::Kind) -> Result<(), Halt> {
+        self.reports.blocking_send(report).map_err(|_| Halt::Closed)
+    }
+
+    /// Whether a report could be sent without waiting.
+    pub fn has_room(&self) -> bool {
+        self.reports.capacity() > 0
+    }
+}

@@ -1,0 +1,30 @@
+//! Between the scheduler's requests and outputs and their forms on the wire.
+
+use baton_model::{MAX_TOP_LOGPROBS, Sampling};
+use baton_proto::v1::cluster::{self, Submit, output::Kind};
+use baton_scheduler::{Ending, Output, Request, RequestId};
+
+pub fn request(submit: Submit) -> Request {
+    let alternatives = |count: u32| count.min(MAX_TOP_LOGPROBS.into()) as u8;
+    Request {
+        id: submit.id,
+        prompt: submit.prompt,
+        max_tokens: submit.max_tokens,
+        sampling: submit.sampling.map_or(Sampling::GREEDY, Into::into),
+        stop_tokens: submit.stop_tokens,
+        logprobs: submit.logprobs.map(alternatives),
+        prompt_logprobs: submit.prompt_logprobs.map(alternatives),
+    }
+}
+
+pub fn output((request, output): (RequestId, Output)) -> cluster::Output {
+    let kind = match output {
+        Output::Started { cached_tokens } => Kind::Started(cached_tokens),
+        Output::Score(picked) => Kind::Score(picked.into()),
+        Output::Token(picked) => Kind::Token(picked.into()),
+        Output::Ended(Ending::Stop) => Kind::Ended(cluster::Ending::Stop.into()),
+        Output::Ended(Ending::Length) => Kind::Ended(cluster::Ending::Length.into()),
+        Output::Ended(Ending::Cancelled) => Kind::Ended(cluster::Ending::Cancelled.into()),
+    };
+    cluster::Output { request, kind: Some(kind) }
+}
