@@ -202,14 +202,14 @@ impl Cluster {
             if request.worker.is_some_and(|worker| worker != lost) {
                 continue;
             }
+            let was_placed = request.worker.take().is_some();
             if request.cancelled || request.length() > context {
                 stranded.push(id);
-            } else if request.worker.take().is_some() {
+            } else if was_placed {
                 tracing::info!(parent: request.span(), request = id, "replaying a request");
                 self.replays += 1;
                 self.queue.insert(id);
             }
-            request.worker = None;
         }
         stranded.into_iter().for_each(|id| self.end(id, Some(Err(Failure::WorkerLost))));
     }

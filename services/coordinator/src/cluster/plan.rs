@@ -121,3 +121,55 @@ impl Planner {
         );
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PREFERRED: Limits =
+        Limits { rows: 64, pages: 1000, context: 4096, step_tokens: 512, step_reads: 128 };
+
+    /// A page of 16 tokens and a token of a step each cost 1 MiB, beside a fixed 10 MiB.
+    fn plan(memory: u64, settings: Settings) -> Result<Limits, String> {
+        let (memory, preferred) = (memory * MIB, Some(PREFERRED.into()));
+        let profile =
+            Profile { device: String::new(), page_tokens: 16, page_bytes: MIB, memory, preferred };
+        let planner = Planner::new(profile, &settings)?;
+        let price = |limits: Limits| (10 + u64::from(limits.step_tokens)) * MIB;
+        planner.decide(&planner.candidates().map(price).collect::<Vec<_>>())
+    }
+
+    #[test]
+    fn the_cache_gives_way_first_and_then_the_step() {
+        let plan = |memory| plan(memory, Settings::default()).unwrap();
+        assert_eq!(plan(2000), PREFERRED);
+        assert_eq!(plan(822), Limits { pages: 300, ..PREFERRED });
+        assert_eq!(plan(600), Limits { pages: 334, step_tokens: 256, ..PREFERRED });
+    }
+
+    #[test]
+    fn every_plan_fits_its_memory_and_is_consistent() {
+        for memory in 12..2000 {
+            let limits = plan(memory, Settings::default()).unwrap();
+            assert!(u64::from(10 + limits.step_tokens + limits.pages) <= memory, "{limits:?}");
+            assert!(limits.context <= limits.pages * 16, "{limits:?}");
+            let most_rows = limits.step_tokens.min(limits.step_reads).min(limits.pages);
+            assert!((1..=most_rows).contains(&limits.rows), "{limits:?}");
+        }
+    }
+
+    #[test]
+    fn too_little_memory_is_an_error_that_gives_both_figures() {
+        let error = plan(11, Settings::default()).unwrap_err();
+        assert!(error.contains("need 12 MiB") && error.contains("leave 11 MiB"), "{error}");
+    }
+
+    #[test]
+    fn the_users_limits_win_and_the_others_follow() {
+        let many = Settings { max_sequences: Some(600), ..Settings::default() };
+        let limits = Limits { rows: 600, step_tokens: 600, step_reads: 600, ..PREFERRED };
+        assert_eq!(plan(2000, many), Ok(limits));
+        let small = Settings { cache_tokens: Some(100), ..Settings::default() };
+        assert_eq!(plan(2000, small), Ok(Limits { rows: 7, pages: 7, context: 112, ..PREFERRED }));
+    }
+}

@@ -1,1 +1,198 @@
-//! The decision core, driven by hand.
+//! The decision core, with the test playing the workers.
+
+use baton_model::{Picked, Sampling};
+use baton_proto::v1::cluster::{Limits, Measured, Profile, Reserved, Shape, Stepped, Submit};
+
+use super::*;
+
+const A: WorkerId = WorkerId(0);
+const B: WorkerId = WorkerId(1);
+
+fn hello(group: u32) -> Hello {
+    Hello { protocol: CLUSTER_PROTOCOL, role: "both".into(), group, rank: 0, pid: 70 + group }
+}
+
+fn job(prompt: impl IntoIterator<Item = u32>, max_tokens: Option<u32>) -> Job {
+    Job {
+        prompt: prompt.into_iter().collect(),
+        max_tokens,
+        sampling: Sampling::GREEDY,
+        stop_tokens: Vec::new(),
+        logprobs: None,
+        prompt_logprobs: None,
+        span: tracing::Span::none(),
+    }
+}
+
+fn picked(token: u32) -> Picked {
+    Picked { token, logprob: None, top: Vec::new() }
+}
+
+impl Cluster {
+    /// Ready workers with these contexts and two rows each, behind a queue of one.
+    fn of(contexts: &[u32]) -> Self {
+        let mut cluster = Self::new(Settings { queue: 1, ..Settings::default() });
+        for (group, &context) in (0..).zip(contexts) {
+            cluster.reserve(WorkerId(group), context, Vec::new());
+        }
+        cluster.take_actions();
+        cluster
+    }
+
+    fn reserve(&mut self, id: WorkerId, context: u32, shapes: Vec<Shape>) {
+        let limits = Limits { rows: 2, pages: 4096, context, step_tokens: 8, step_reads: 2 };
+        let (memory, preferred) = (1 << 20, Some(limits));
+        let profile =
+            Profile { page_tokens: 2, page_bytes: 1, memory, preferred, device: "".into() };
+        self.join(id, hello(id.0));
+        self.report(id, report::Kind::Loaded(profile));
+        self.report(id, report::Kind::Measured(Measured { workspace_bytes: vec![1] }));
+        self.take_actions();
+        self.report(id, report::Kind::Reserved(Reserved { shapes }));
+    }
+
+    fn say<const N: usize>(&mut self, id: WorkerId, request: RequestId, kinds: [output::Kind; N]) {
+        let outputs = kinds.map(|kind| Output { request, kind: Some(kind) }).into();
+        self.report(id, report::Kind::Stepped(Stepped { outputs, ..Stepped::default() }));
+    }
+
+    fn finish(&mut self, id: WorkerId, request: RequestId) {
+        self.say(id, request, [output::Kind::Ended(Ending::Length.into())]);
+    }
+
+    /// The last action, which must hand a request to a worker.
+    fn placed(&mut self) -> (WorkerId, Submit) {
+        match self.take_actions().pop() {
+            Some(Action::Order(worker, order::Kind::Submit(submit))) => (worker, submit),
+            other => panic!("expected a placement, found {other:?}"),
+        }
+    }
+
+    fn place_of(&mut self, job: Job) -> (WorkerId, RequestId) {
+        let (id, _) = self.submit(job).unwrap();
+        (self.placed().0, id)
+    }
+}
+
+#[test]
+fn a_worker_is_ready_only_after_its_last_warmup_shape() {
+    let shapes = [1, 2].map(|sequences| Shape { sequences, tokens: 1 });
+    let mut cluster = Cluster::of(&[]);
+    cluster.reserve(A, 64, shapes.into());
+    for (done, shape) in (0..).zip(shapes) {
+        assert_eq!(cluster.take_actions(), [Action::Order(A, order::Kind::WarmUp(shape))]);
+        assert_eq!(cluster.status().workers[0].progress, crate::Progress { done, total: 2 });
+        assert_eq!(cluster.submit(job([1], None)), Err(Refusal::NotReady));
+        cluster.report(A, report::Kind::Warmed(shape));
+    }
+    assert_eq!(cluster.status().serving, Some(Serving { context: 64 }));
+}
+
+#[test]
+fn a_worker_that_does_not_belong_is_refused_by_name() {
+    for (hello, cause) in [
+        (Hello { role: "prefill".into(), ..hello(1) }, "role `prefill`"),
+        (Hello { rank: 3, ..hello(1) }, "rank 3"),
+        (Hello { protocol: 0, ..hello(1) }, "protocol 0"),
+        (hello(0), "process 70"),
+    ] {
+        let mut cluster = Cluster::of(&[64]);
+        cluster.join(B, hello);
+        let actions = cluster.take_actions();
+        assert!(
+            matches!(&actions[..], [Action::Dismiss(B, why)] if why.contains(cause)),
+            "{cause}"
+        );
+        assert_eq!(cluster.status().workers.len(), 1);
+    }
+}
+
+#[test]
+fn a_failed_worker_shows_its_cause_until_it_is_replaced() {
+    let mut cluster = Cluster::of(&[64]);
+    cluster.report(A, report::Kind::Failed("on fire".into()));
+    cluster.leave(A);
+    assert_eq!(cluster.status().workers[0].error.as_deref(), Some("on fire"));
+    assert_eq!(cluster.status().serving, None);
+    cluster.join(B, hello(0));
+    assert!(cluster.status().workers.iter().map(|worker| worker.id).eq([B.0]));
+}
+
+#[test]
+fn a_job_must_fit_the_context_and_by_default_fills_it() {
+    let mut cluster = Cluster::of(&[64]);
+    let too_long = |prompt, output| Err(Refusal::TooLong { prompt, output, context: 64 });
+    assert_eq!(cluster.submit(job(0..60, Some(5))), too_long(60, 5));
+    assert_eq!(cluster.submit(job(0..60, Some(u32::MAX))), too_long(60, u32::MAX));
+    assert_eq!(cluster.submit(job(0..64, None)), too_long(64, 1));
+    assert_eq!(cluster.submit(job([], None)), Err(Refusal::EmptyPrompt));
+    cluster.submit(job(0..60, None)).unwrap();
+    assert_eq!(cluster.placed().1.max_tokens, 4);
+}
+
+#[test]
+fn a_full_queue_refuses_and_moves_when_a_row_frees() {
+    let mut cluster = Cluster::of(&[64]);
+    let [first, _, queued] = [(); 3].map(|()| cluster.submit(job([1], None)).unwrap().0);
+    assert_eq!(cluster.submit(job([1], None)), Err(Refusal::QueueFull { limit: 1 }));
+    cluster.finish(A, first);
+    assert_eq!(cluster.placed().1.id, queued);
+    assert_eq!((cluster.status().queued, cluster.requests.len()), (0, 2));
+}
+
+#[test]
+fn a_cancelled_request_is_forgotten_without_an_ending_and_never_replayed() {
+    let mut cluster = Cluster::of(&[64]);
+    let ids = [(); 3].map(|()| cluster.submit(job([1], None)).unwrap().0);
+    cluster.reserve(B, 8, Vec::new());
+    cluster.take_actions();
+    ids.iter().chain(&ids).for_each(|&id| cluster.cancel(id));
+    cluster.finish(A, ids[0]);
+    cluster.leave(A);
+    let cancels = [ids[0], ids[1]].map(|id| Action::Order(A, order::Kind::Cancel(id)));
+    assert_eq!(cluster.take_actions(), cancels);
+    assert!(cluster.requests.is_empty() && cluster.queue.is_empty());
+}
+
+#[test]
+fn placement_spreads_load_unless_a_long_prefix_is_cached() {
+    let mut cluster = Cluster::of(&[2048, 2048]);
+    assert_eq!(cluster.place_of(job(0..1000, Some(1))).0, A);
+    let (worker, short) = cluster.place_of(job(0..64, Some(1)));
+    assert_eq!(worker, B);
+    cluster.finish(B, short);
+    assert_eq!(cluster.place_of(job(0..1100, Some(1))).0, A);
+    assert_eq!(cluster.place_of(job(0..1100, Some(1))).0, B, "A has no row left");
+}
+
+#[test]
+fn a_lost_workers_request_goes_on_elsewhere_and_its_reader_cannot_tell() {
+    use output::Kind::{Score, Started, Token};
+    let mut cluster = Cluster::of(&[64, 64, 64]);
+    let (_, id) = cluster.place_of(Job { prompt_logprobs: Some(0), ..job([1, 2, 3], Some(5)) });
+    cluster.say(A, id, [Started(0), Score(picked(2).into())]);
+    assert_eq!(cluster.take_actions(), [Action::Event(id, Event::Started { cached_tokens: 0 })]);
+
+    cluster.leave(A);
+    assert_eq!(cluster.placed().1.prompt_logprobs, Some(0));
+    let [two, three, nine] = [2, 3, 9].map(|token| picked(token).into());
+    cluster.say(B, id, [Started(0), Score(two), Score(three), Token(nine)]);
+    let events = [Event::Scores(vec![picked(2), picked(3)]), Event::Token(picked(9))];
+    assert_eq!(cluster.take_actions(), events.map(|event| Action::Event(id, event)));
+
+    cluster.leave(B);
+    let Submit { prompt, max_tokens, prompt_logprobs, .. } = cluster.placed().1;
+    assert_eq!((prompt, max_tokens, prompt_logprobs), (vec![1, 2, 3, 9], 4, None));
+}
+
+#[test]
+fn requests_that_no_remaining_worker_could_hold_end_with_an_error() {
+    let mut cluster = Cluster::of(&[64, 8]);
+    let ids = [(); 3].map(|()| cluster.submit(job(0..20, Some(1))).unwrap().0);
+    cluster.take_actions();
+    cluster.leave(A);
+    let actions = cluster.take_actions();
+    let lost = |id| Action::Event(id, Event::End(Err(Failure::WorkerLost)));
+    assert!(actions.len() == 3 && ids.iter().all(|&id| actions.contains(&lost(id))));
+    assert_eq!(cluster.status().serving, Some(Serving { context: 8 }));
+}

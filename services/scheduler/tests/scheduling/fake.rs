@@ -1,0 +1,141 @@
+//! An engine whose arithmetic is a hash, over a real page table and real two-token pages. Each
+//! answer depends on every earlier position's entry, so one wrong, stale or unwritten page shows.
+//! It panics at any step that breaks the contract of [`Step`].
+
+use std::collections::{HashSet, VecDeque};
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use baton_model::{
+    Chunk, Engine, Input, Limits, Page, Pick, Picked, Profile, Result, Sampling, Shape, Step,
+};
+
+pub const PAGE_TOKENS: u32 = 2;
+pub const VOCAB: u32 = 12;
+
+fn hash(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+/// What the model says after the last token of `entries`.
+fn pick(entries: &[u64], pick: Pick, logprobs: Option<u8>) -> Picked {
+    let state = hash(entries);
+    let draw = |sampling: Sampling| hash((state, sampling.key(entries.len() as u32 - 1)));
+    let token = match pick {
+        Pick::Sample(sampling) => (draw(sampling) % u64::from(VOCAB)) as u32,
+        Pick::Given(token) => token,
+    };
+    let logprob = |token: u32| -((hash((state, token)) % 4096) as f32);
+    let top = (0..logprobs.unwrap_or(0).into()).map(|token| (token, logprob(token))).collect();
+    Picked { token, logprob: logprobs.map(|_| logprob(token)), top }
+}
+
+/// The same, worked out from the tokens alone, with no cache.
+pub fn alone(tokens: &[u32], how: Pick, logprobs: Option<u8>) -> Picked {
+    let mut entries = Vec::new();
+    for token in tokens {
+        entries.push(hash((&entries, token)));
+    }
+    pick(&entries, how, logprobs)
+}
+
+pub struct Fake {
+    profile: Profile,
+    limits: Limits,
+    table: Vec<Vec<Page>>,
+    cache: Vec<u64>,
+    drawn: Vec<Option<u32>>,
+    /// Launched, and run only when finished.
+    pub in_flight: VecDeque<Step>,
+}
+
+impl Fake {
+    /// A device that prefers `limits`, and has the memory for them.
+    pub fn new(limits: Limits, mixed_step_tokens: u32, depth: u32) -> Self {
+        let profile = Profile {
+            device: "fake".into(),
+            page_tokens: PAGE_TOKENS,
+            page_bytes: 1,
+            memory: 1 << 30,
+            preferred: limits,
+            mixed_step_tokens,
+            depth,
+        };
+        let (table, cache, drawn, in_flight) = Default::default();
+        Self { profile, limits, table, cache, drawn, in_flight }
+    }
+
+    fn run(&mut self, chunk: &Chunk) -> Vec<Picked> {
+        let (row, first) = (chunk.row.0 as usize, chunk.first_new_page(PAGE_TOKENS));
+        let pages = &mut self.table[row];
+        assert!(first <= pages.len(), "the row has a gap");
+        pages.splice(first.., chunk.new_pages.iter().copied());
+        let slot = |at: u32| pages[(at / PAGE_TOKENS) as usize].0 * PAGE_TOKENS + at % PAGE_TOKENS;
+        let mut entries: Vec<_> =
+            (0..chunk.cached).map(|at| self.cache[slot(at) as usize]).collect();
+        let tokens = match &chunk.input {
+            Input::Tokens(tokens) => tokens.clone(),
+            Input::Sampled => vec![self.drawn[row].take().expect("the row has drawn a token")],
+        };
+        for (at, token) in (chunk.cached..).zip(tokens) {
+            entries.push(hash((&entries, token)));
+            self.cache[slot(at) as usize] = entries[at as usize];
+        }
+        let answers = chunk.reads.iter().map(|read| {
+            let seen = &entries[..=(chunk.cached + read.offset) as usize];
+            let picked = pick(seen, read.pick, read.logprobs);
+            if let Pick::Sample(_) = read.pick {
+                assert_eq!(seen.len(), entries.len(), "only a chunk's last token may sample");
+                self.drawn[row] = Some(picked.token);
+            }
+            picked
+        });
+        answers.collect()
+    }
+}
+
+impl Engine for Fake {
+    fn profile(&self) -> Profile {
+        self.profile.clone()
+    }
+
+    fn workspace_bytes(&self, limits: &Limits) -> u64 {
+        limits.step_tokens.into()
+    }
+
+    fn reserve(&mut self, limits: &Limits) -> Result<()> {
+        self.limits = *limits;
+        self.table = vec![Vec::new(); limits.rows as usize];
+        self.drawn = vec![None; limits.rows as usize];
+        self.cache = vec![u64::MAX; (limits.pages * PAGE_TOKENS) as usize];
+        Ok(())
+    }
+
+    fn warmup_shapes(&self, limits: &Limits) -> Vec<Shape> {
+        (1..=limits.rows).map(|sequences| Shape { sequences, tokens: 1 }).collect()
+    }
+
+    fn warm_up(&mut self, _: Shape) -> Result<()> {
+        Ok(())
+    }
+
+    fn launch(&mut self, step: &Step) -> Result<()> {
+        assert!(self.in_flight.len() < self.profile.depth as usize);
+        assert!(step.tokens() <= self.limits.step_tokens as usize);
+        assert!(step.reads() <= self.limits.step_reads as usize);
+        assert!(step.chunks.is_sorted_by_key(|chunk| chunk.input != Input::Sampled));
+        let mut rows = HashSet::new();
+        for chunk in &step.chunks {
+            assert!(rows.insert(chunk.row), "a row appears twice");
+            assert!(chunk.tokens() > 0 && chunk.end() <= self.limits.context);
+        }
+        self.in_flight.push_back(step.clone());
+        Ok(())
+    }
+
+    fn finish(&mut self) -> Result<Vec<Picked>> {
+        let step = self.in_flight.pop_front().expect("a step is in flight");
+        Ok(step.chunks.iter().flat_map(|chunk| self.run(chunk)).collect())
+    }
+}

@@ -1,0 +1,7 @@
+//! The scheduler against an engine that models the page table and the cache.
+
+mod batching;
+mod fake;
+mod memory;
+mod properties;
+mod rig;

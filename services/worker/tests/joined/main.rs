@@ -1,0 +1,119 @@
+//! Workers joined to a real coordinator.
+
+#[path = "../../../scheduler/tests/scheduling/fake.rs"]
+mod fake;
+mod rig;
+
+use baton_coordinator::{Event, Failure, Progress, Refusal, Status, WorkerState};
+use baton_model::Engine;
+use baton_worker::{Error, Settings};
+use tokio::net::TcpSocket;
+use tokio_stream::StreamExt;
+
+use rig::{Rig, engine, expected, gated_engine, job, spawn, worker_settings};
+
+#[tokio::test]
+async fn many_jobs_over_two_workers_equal_their_runs_alone_even_if_read_late() {
+    let rig = Rig::start(None).await;
+    let _workers = [rig.add(0, engine()).await, rig.add(1, engine()).await];
+    let mut streams = Vec::new();
+    for job in (0..40).map(|seed| job(seed, seed as u32)) {
+        streams.push((expected(&job), rig.handle.submit(job).await.unwrap()));
+    }
+    // The last goes first, so that the others are all stalled readers.
+    for (expected, events) in streams.into_iter().rev() {
+        assert_eq!(events.skip(1).collect::<Vec<_>>().await, expected);
+    }
+    assert!(rig.until_idle().await.workers.iter().all(|worker| worker.placed > 0));
+}
+
+#[tokio::test]
+async fn dropping_a_stream_stops_its_job() {
+    let rig = Rig::start(None).await;
+    let (engine, gate) = gated_engine();
+    let _worker = rig.add(0, engine).await;
+    let mut events = rig.handle.submit(job(1, 50)).await.unwrap();
+    gate.send(()).unwrap();
+    events.next().await;
+    drop(events);
+    // Each step gives the job a token or ends it, so the status changes once for each.
+    let (mut status, mut steps) = (rig.handle.status(), 1);
+    while status.borrow_and_update().workers[0].requests > 0 {
+        gate.send(()).unwrap();
+        steps += 1;
+        status.changed().await.unwrap();
+    }
+    assert!(steps < 50, "the job ran to its end");
+}
+
+#[tokio::test]
+async fn a_job_outlives_its_device_if_there_is_another_worker() {
+    let rig = Rig::start(None).await;
+    let (doomed, gate) = gated_engine();
+    let doomed = rig.add(0, doomed).await;
+    let job = job(3, 20);
+    let events = rig.handle.submit(job.clone()).await.unwrap();
+    let _other = rig.add(1, engine()).await;
+    (0..8).for_each(|_| gate.send(()).unwrap());
+    drop(gate);
+    assert_eq!(events.skip(1).collect::<Vec<_>>().await, expected(&job));
+    assert_eq!(doomed.await.unwrap().to_string(), "the device fell over");
+    assert_eq!(rig.until(|_| true).await.replays, 1);
+}
+
+#[tokio::test]
+async fn a_job_ends_with_an_error_when_the_only_worker_vanishes() {
+    let rig = Rig::start(None).await;
+    let (engine, _gate) = gated_engine();
+    let worker = rig.add(0, engine).await;
+    let events = rig.handle.submit(job(1, 5)).await.unwrap();
+    worker.abort();
+    assert_eq!(events.collect::<Vec<_>>().await, [Event::End(Err(Failure::WorkerLost))]);
+    assert_eq!(rig.handle.submit(job(1, 5)).await.unwrap_err(), Refusal::NotReady);
+}
+
+#[tokio::test]
+async fn a_load_reports_its_progress_and_its_failure() {
+    let rig = Rig::start(None).await;
+    let error = baton_worker::run(rig.settings.clone(), |model, progress| {
+        progress(3, 7);
+        Err::<Box<dyn Engine>, _>(format!("{model} lacks a shard"))
+    });
+    assert_eq!(error.await.to_string(), "the/model lacks a shard");
+    let worker = rig.until(|_| true).await.workers.remove(0);
+    assert_eq!(worker.state, WorkerState::Failed);
+    assert_eq!(worker.error.as_deref(), Some("the/model lacks a shard"));
+    assert_eq!(worker.progress, Progress { done: 3, total: 7 });
+}
+
+#[tokio::test]
+async fn only_a_worker_with_the_secret_joins() {
+    let rig = Rig::start(Some("sesame")).await;
+    for secret in [None, Some("sesam".into()), Some("Sesame".into())] {
+        let error = spawn(Settings { secret, ..rig.settings.clone() }, engine()).await.unwrap();
+        assert!(matches!(&error, Error::Refused(why) if why.contains("secret")), "{error}");
+    }
+    assert_eq!(rig.until(|_| true).await.workers, []);
+    rig.add(0, engine()).await;
+}
+
+#[tokio::test]
+async fn a_refused_worker_is_told_why() {
+    let rig = Rig::start(None).await;
+    let error = spawn(Settings { rank: 1, ..rig.settings.clone() }, engine()).await.unwrap();
+    assert!(matches!(&error, Error::Refused(why) if why.contains("rank 1")), "{error}");
+}
+
+#[tokio::test]
+async fn a_worker_waits_for_its_coordinator_and_stops_with_it() {
+    let socket = TcpSocket::new_v4().unwrap();
+    socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let worker = spawn(worker_settings(socket.local_addr().unwrap(), None), engine());
+    // Long enough for a first try to be refused. The test holds however long that takes.
+    tokio::time::sleep(std::time::Duration::from_millis(30)).await;
+    let rig = Rig::on(socket.listen(1).unwrap(), None);
+    rig.until(|status: &Status| status.serving.is_some()).await;
+    drop(rig.coordinator);
+    assert!(matches!(worker.await.unwrap(), Error::CoordinatorLost(_)));
+    assert_eq!(rig.handle.submit(job(1, 5)).await.unwrap_err(), Refusal::NotReady);
+}
