@@ -1,1 +1,24 @@
-//! Baton's CUDA back end for Hopper GPUs.
+//! Baton's CUDA back end, for Hopper GPUs.
+//!
+//! The kernels under `kernels/` are compiled by NVRTC with the model's shapes as constants, and the
+//! CUDA libraries load at run time, so building needs no toolkit. A step's operations become a
+//! list of launches ([`program`]), which runs at once or is kept as a graph.
+
+mod backend;
+mod descriptor;
+mod driver;
+mod kernels;
+mod program;
+mod tiling;
+mod timing;
+mod weights;
+mod workspace;
+
+pub use backend::Cuda;
+pub use driver::{devices, has_gpu};
+pub use kernels::compile_all;
+pub use timing::{Timed, Timings};
+
+pub(crate) fn tune(name: &str, default: usize) -> usize {
+    std::env::var(name).map_or(default, |value| value.parse().unwrap())
+}

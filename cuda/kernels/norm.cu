@@ -1,0 +1,75 @@
+// Adds the last block's output to the residual stream, then norms and quantises it. One block a row.
+#include "experts.cuh"
+#include "layout.cuh"
+#include "step.cuh"
+
+constexpr int THREADS = 256, PIECES = HIDDEN / 8, ROUNDS = div_ceil(PIECES, THREADS), IN_FLIGHT = 8;
+
+struct Arguments : Launch {
+    Eight* residual;
+    const uint4* parts;   // bf16 rows to add, `part_count` a token: experts' outputs or partial sums
+    const Eight* weight;  // null to add and no more
+    uint4* plain;         // the bf16 result, if wanted
+    Operand quantised;    // the FP8 result, if wanted
+    int* counts;          // experts' counters to clear, if any
+    int part_count;
+    int by_reads;  // rows are the step's reads, and the stream is left as it was
+};
+
+DEVICE void add_parts(Eight& x, const uint4* first, int count) {
+    for (int done = 0; done < count; done += IN_FLIGHT) {
+        uint4 parts[IN_FLIGHT];
+        UNROLL for (int p = 0; p < IN_FLIGHT; p++)
+            if (done + p < count) parts[p] = __ldcs(first + (done + p) * PIECES);
+        UNROLL for (int p = 0; p < IN_FLIGHT; p++) {
+            if (done + p >= count) break;
+            Eight part = Eight::from_bf16(parts[p]);
+            UNROLL for (int i = 0; i < 8; i++) x.at[i] += RESIDUAL_SCALE * part.at[i];
+        }
+    }
+}
+
+KERNEL __launch_bounds__(THREADS, ROUNDS == 1 ? 4 : 2) norm_rows(ARGUMENTS a) {
+    __shared__ float warp_squares[THREADS / 32];
+    a.admit_next();
+    u64 row = blockIdx.x;
+    bool real = row < (a.by_reads ? a.step->reads : a.step->tokens);
+    u64 token = real && a.by_reads ? a.step->read[row].token : row;
+    if (a.weight && row == 0 && threadIdx.x == 0) prefetch(a.weight, HIDDEN * 4);
+    a.await_inputs();
+    if (a.counts && row == 0)
+        for (int expert = threadIdx.x; expert < EXPERTS; expert += THREADS) a.counts[expert * COUNTER_STRIDE] = 0;
+    if (!real) return;
+
+    Eight x[ROUNDS] = {}, weight[ROUNDS] = {};
+    float squares = 0;
+    UNROLL for (int round = 0; round < ROUNDS; round++) {
+        int piece = round * THREADS + threadIdx.x;
+        if (piece >= PIECES) break;
+        x[round] = a.residual[token * PIECES + piece];
+        if (a.weight) weight[round] = a.weight[piece];
+        add_parts(x[round], a.parts + token * a.part_count * PIECES + piece, a.part_count);
+        if (a.part_count && !a.by_reads) a.residual[token * PIECES + piece] = x[round];
+        squares += x[round].squares();
+    }
+    if (!a.weight) return;
+
+    squares = sum_over<32>(squares);
+    if (threadIdx.x % 32 == 0) warp_squares[threadIdx.x / 32] = squares;
+    __syncthreads();
+    squares = 0;
+    UNROLL for (int warp = 0; warp < THREADS / 32; warp++) squares += warp_squares[warp];
+    float inverse = rsqrtf(squares * (1.0f / HIDDEN) + NORM_EPS);
+
+    UNROLL for (int round = 0; round < ROUNDS; round++) {
+        int piece = round * THREADS + threadIdx.x;
+        u64 at = row * PIECES + piece;
+        UNROLL for (int i = 0; i < 8; i++) x[round].at[i] *= inverse * weight[round].at[i];
+        float scale = fp8_scale(max_over<16>(x[round].largest()));
+        if (piece >= PIECES) break;
+        if (a.plain) a.plain[at] = x[round].to_bf16();
+        if (!a.quantised.values) continue;
+        ((uint2*)a.quantised.values)[at] = x[round].times(reciprocal(scale)).to_fp8();
+        if (piece % 16 == 0) a.quantised.scales[at / 16] = scale;
+    }
+}

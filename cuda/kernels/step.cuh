@@ -1,0 +1,76 @@
+// A step as src/descriptor.rs describes it, and how one kernel hands over to the next.
+//
+// Every kernel is launched before the one ahead of it ends. Until `await_inputs` it may read only
+// what no kernel of this step writes: the descriptor, weights and earlier steps' cache.
+#pragma once
+#include "ptx.cuh"
+
+struct Token {
+    int id;  // or, if negative, the complement of the row whose last draw it is
+    int position;
+    int page;
+    int ends_chunk;
+    int first_split, splits;  // none unless it is alone in its chunk
+};
+
+// A run of pages that one lone token attends to.
+struct Split {
+    int token, position;
+    int first_key;
+    int first_page, pages;  // in `Step::page`
+};
+
+// 128 query rows of a longer chunk. A row is one token and one head of a KV head's group.
+struct Tile {
+    int first_token, cached;  // of the chunk
+    int first_row, rows;
+    int first_page;
+};
+
+struct Read {
+    u64 noise_key;
+    int token, row;
+    int given;     // negative to draw
+    int logprobs;  // negative for none
+    float temperature, top_p;
+    u32 top_k, padding;
+};
+
+struct Answer {
+    int token;
+    float logprob;
+    int top_tokens[MAX_TOP_LOGPROBS];
+    float top_logprobs[MAX_TOP_LOGPROBS];
+};
+
+struct Step {
+    int tokens, reads, splits, tiles;
+    const Read* read;
+    const Token* token;
+    const Split* split;
+    const Tile* tile;
+    const int* page;
+    Answer* answer;  // in host memory
+};
+
+// What every kernel's arguments begin with.
+struct Launch {
+    const Step* step;
+    u64* started;  // null unless the step is being timed
+
+    // Lets the next kernel start and fetch its weights.
+    DEVICE void admit_next() const { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+
+    // Returns once all earlier kernels have ended. No block may end without it.
+    DEVICE void await_inputs() const {
+        asm volatile("griddepcontrol.wait;" ::: "memory");
+        if (started && blockIdx.x == 0 && threadIdx.x == 0) {
+            u64 nanoseconds;
+            asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
+            *started = nanoseconds;
+        }
+    }
+};
+
+#define KERNEL extern "C" __global__ void
+#define ARGUMENTS const __grid_constant__ Arguments

@@ -1,0 +1,96 @@
+// Warpgroup products: 64 rows by 64 or 128 columns by 32 bytes, on swizzled shared memory.
+//
+// Thread t holds, in sum[4j + 2h + b], row 16 (t / 32) + t % 32 / 4 + 8h and column 8j + 2 (t % 4) + b.
+#pragma once
+#include "numbers.cuh"
+
+// Describes lines of 128 bytes. `next_block` matters only where the lines run across the columns.
+DEVICE u64 describe(u32 address, u32 next_block = 16) {
+    constexpr u64 SWIZZLE_128 = 1ull << 62, EIGHT_LINES = (1024ull >> 4) << 32;
+    return SWIZZLE_128 | EIGHT_LINES | (next_block >> 4) << 16 | (address & 0x3ffff) >> 4;
+}
+
+DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Keeps the compiler from moving work on these registers across this point.
+template <int N>
+DEVICE void pin(float (&values)[N]) {
+    UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+f"(values[i])::"memory");
+}
+
+// Waits for all but the last PENDING commits, after which `sum` may be read.
+template <int PENDING, int N>
+DEVICE void await_products(float (&sum)[N]) {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+    pin(sum);
+}
+
+#define SUM_4(i) "+f"(sum[i]), "+f"(sum[i + 1]), "+f"(sum[i + 2]), "+f"(sum[i + 3])
+#define SUM_16(i) SUM_4(i), SUM_4(i + 4), SUM_4(i + 8), SUM_4(i + 12)
+#define SUM_32 SUM_16(0), SUM_16(16)
+#define SUM_64 SUM_32, SUM_16(32), SUM_16(48)
+#define NAMES_32                                                              \
+    "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+    "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define NAMES_64                                                                                   \
+    NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+             "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define WGMMA(size, form, flag, operands, ...)                                                             \
+    asm volatile("{ .reg .pred add; setp.ne.b32 add, " flag ", 0; wgmma.mma_async.sync.aligned." form " {" \
+                 NAMES_##size "}, " operands "; }"                                                         \
+                 : SUM_##size                                                                              \
+                 : __VA_ARGS__, "r"((int)add))
+
+// sum (+)= a b^T
+template <bool FP8_OPERANDS, int N>
+DEVICE void multiply(float (&sum)[N], u64 a, u64 b, bool add) {
+    if constexpr (FP8_OPERANDS && N == 64)
+        WGMMA(64, "m64n128k32.f32.e4m3.e4m3", "%66", "%64, %65, add, 1, 1", "l"(a), "l"(b));
+    else if constexpr (FP8_OPERANDS)
+        WGMMA(32, "m64n64k32.f32.e4m3.e4m3", "%34", "%32, %33, add, 1, 1", "l"(a), "l"(b));
+    else if constexpr (N == 64)
+        WGMMA(64, "m64n128k16.f32.bf16.bf16", "%66", "%64, %65, add, 1, 1, 0, 0", "l"(a), "l"(b));
+    else
+        WGMMA(32, "m64n64k16.f32.bf16.bf16", "%34", "%32, %33, add, 1, 1, 0, 0", "l"(a), "l"(b));
+}
+
+// sum (+)= a b, with a in registers
+template <int N>
+DEVICE void multiply_registers(float (&sum)[N], const u32* a, u64 b, bool add) {
+    if constexpr (N == 64)
+        WGMMA(64, "m64n128k16.f32.bf16.bf16", "%69", "{%64, %65, %66, %67}, %68, add, 1, 1, 1", "r"(a[0]), "r"(a[1]),
+              "r"(a[2]), "r"(a[3]), "l"(b));
+    else
+        WGMMA(32, "m64n64k16.f32.bf16.bf16", "%37", "{%32, %33, %34, %35}, %36, add, 1, 1, 1", "r"(a[0]), "r"(a[1]),
+              "r"(a[2]), "r"(a[3]), "l"(b));
+}
+
+// This thread's first row among the block's, for warpgroups that stack their products.
+DEVICE int product_row() { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4; }
+
+// With interleaved columns, channels 32 group + 8 (t % 4) onwards of the thread's row h.
+template <int N>
+DEVICE Eight channels(const float (&sum)[N], int h, int group) {
+    Eight eight;
+    UNROLL for (int i = 0; i < 8; i++) eight.at[i] = sum[16 * group + 4 * (i / 2) + 2 * h + i % 2];
+    return eight;
+}
+
+// Stores the first `width` channels of row h, times `factor`, as bf16.
+template <int N>
+DEVICE void store_bf16(const float (&sum)[N], int h, float factor, bf16* row, int width) {
+    UNROLL for (int group = 0; group < N / 16; group++)
+        if (32 * group < width) ((uint4*)row)[4 * group + threadIdx.x % 4] = channels(sum, h, group).times(factor).to_bf16();
+}
+
+// Stores the 128 channels of row h, times `factor`, as FP8. The whole warp must call it.
+DEVICE void store_fp8(const float (&sum)[64], int h, float factor, u8* row, float* scale, bool wanted) {
+    float largest = 0;
+    UNROLL for (int group = 0; group < 4; group++) largest = fmaxf(largest, channels(sum, h, group).largest());
+    float unit = fp8_scale(max_over<4>(largest)), inverse = reciprocal(unit);
+    if (!wanted) return;
+    UNROLL for (int group = 0; group < 4; group++)
+        ((uint2*)row)[4 * group + threadIdx.x % 4] = channels(sum, h, group).times(inverse).to_fp8();
+    if (threadIdx.x % 4 == 0) *scale = unit * factor;
+}

@@ -1,0 +1,266 @@
+//! Turns a step into what `kernels/step.cuh` reads: its tokens and reads, and attention cut into
+//! pieces of work. The page table stays on the host; a step carries the rows that it uses.
+
+use std::cmp::Reverse;
+
+use baton_model::{Chunk, Config, Input, Limits, MAX_TOP_LOGPROBS, Pick, Picked, Sampling, Step};
+use bytemuck::{Pod, Zeroable, bytes_of, cast_slice};
+
+/// Tokens in a page.
+pub const PAGE_TOKENS: u32 = 64;
+/// Query rows in a tile of prefill attention.
+const TILE_ROWS: u32 = 128;
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Token {
+    id: u32,
+    position: u32,
+    page: u32,
+    ends_chunk: u32,
+    first_split: u32,
+    splits: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Split {
+    token: u32,
+    position: u32,
+    first_key: u32,
+    first_page: u32,
+    pages: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Tile {
+    first_token: u32,
+    cached: u32,
+    first_row: u32,
+    rows: u32,
+    first_page: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Read {
+    noise_key: u64,
+    token: u32,
+    row: u32,
+    given: i32,
+    logprobs: i32,
+    temperature: f32,
+    top_p: f32,
+    top_k: u32,
+    padding: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Header {
+    counts: [u32; 4],
+    arrays: [u64; 5],
+    answers: u64,
+}
+
+/// What the GPU writes for a read.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Answer {
+    token: u32,
+    logprob: f32,
+    top_tokens: [u32; MAX_TOP_LOGPROBS as usize],
+    top_logprobs: [f32; MAX_TOP_LOGPROBS as usize],
+}
+
+impl Answer {
+    pub fn picked(&self, logprobs: Option<u8>) -> Picked {
+        let top = self.top_tokens.iter().copied().zip(self.top_logprobs.iter().copied());
+        let top = top.take(logprobs.unwrap_or(0).into()).collect();
+        Picked { token: self.token, logprob: logprobs.map(|_| self.logprob), top }
+    }
+}
+
+/// The sizes from which every launch of a step is planned. The kernels take their true counts from
+/// the descriptor, so a graph planned for larger sizes serves too.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Sizes {
+    pub tokens: usize,
+    pub reads: usize,
+    /// Tokens up to the last that is alone in its chunk.
+    pub lone_tokens: usize,
+    pub splits: usize,
+    pub tiles: usize,
+}
+
+/// What a step's attention has to do, for one head of one layer.
+#[derive(Clone, Copy, Default)]
+pub struct Keys {
+    /// Keys that lone tokens read.
+    pub decoded: usize,
+    /// Pairs of a query and a key in longer chunks.
+    pub prefilled: usize,
+}
+
+/// Builds descriptors, one step at a time.
+pub struct Descriptor {
+    group: u32,
+    /// Splits that give every multiprocessor one block of decode attention.
+    wave: usize,
+    table: Vec<Vec<u32>>,
+    tokens: Vec<Token>,
+    reads: Vec<Read>,
+    splits: Vec<Split>,
+    tiles: Vec<Tile>,
+    pages: Vec<u32>,
+    pub keys: Keys,
+}
+
+impl Descriptor {
+    pub fn new(config: &Config, multiprocessors: usize) -> Self {
+        Self {
+            group: (config.heads / config.kv_heads) as u32,
+            wave: (multiprocessors / config.kv_heads).max(1),
+            table: Vec::new(),
+            tokens: Vec::new(),
+            reads: Vec::new(),
+            splits: Vec::new(),
+            tiles: Vec::new(),
+            pages: Vec::new(),
+            keys: Keys::default(),
+        }
+    }
+
+    /// Into how many equal splits the pages of so many lone tokens are cut. A few tokens leave half
+    /// of each multiprocessor to the kernel that follows.
+    fn split_goal(&self, lone_tokens: usize) -> usize {
+        self.wave * if lone_tokens <= 8 { 1 } else { 2 }
+    }
+
+    /// The most splits that so many lone tokens can have: each may end in a short one.
+    pub fn max_splits(&self, lone_tokens: usize) -> usize {
+        (self.split_goal(lone_tokens) + lone_tokens).saturating_sub(1)
+    }
+
+    /// The size of the largest descriptor.
+    pub fn max_bytes(&self, limits: &Limits) -> usize {
+        let (rows, tokens) = (limits.rows as usize, limits.step_tokens as usize);
+        size_of::<Header>()
+            + size_of::<Read>() * limits.step_reads as usize
+            + size_of::<Token>() * tokens
+            + size_of::<Split>() * self.max_splits(rows)
+            + size_of::<Tile>() * (rows + tokens * self.group as usize / TILE_ROWS as usize)
+            + size_of::<u32>() * rows * limits.context.div_ceil(PAGE_TOKENS) as usize
+    }
+
+    pub fn describe(&mut self, step: &Step) -> Sizes {
+        self.tokens.clear();
+        self.reads.clear();
+        self.splits.clear();
+        self.tiles.clear();
+        self.pages.clear();
+        self.keys = Keys::default();
+        let lone = || step.chunks.iter().filter(|chunk| chunk.tokens() == 1);
+        let pages: u32 = lone().map(|chunk| chunk.end().div_ceil(PAGE_TOKENS)).sum();
+        let split_pages = pages.div_ceil(self.split_goal(lone().count()) as u32);
+        step.chunks.iter().for_each(|chunk| self.add(chunk, split_pages));
+        self.tiles.sort_by_key(|tile| Reverse(tile.cached + tile.first_row / self.group));
+        Sizes {
+            tokens: self.tokens.len(),
+            reads: self.reads.len(),
+            lone_tokens: self.splits.last().map_or(0, |split| split.token as usize + 1),
+            splits: self.splits.len(),
+            tiles: self.tiles.len(),
+        }
+    }
+
+    fn add(&mut self, chunk: &Chunk, split_pages: u32) {
+        let Chunk { row, cached, .. } = *chunk;
+        self.table.resize(self.table.len().max(row.0 as usize + 1), Vec::new());
+        let pages = &mut self.table[row.0 as usize];
+        pages.truncate(chunk.first_new_page(PAGE_TOKENS));
+        pages.extend(chunk.new_pages.iter().map(|page| page.0));
+        let (first_token, first_page) = (self.tokens.len() as u32, self.pages.len() as u32);
+        self.pages.extend_from_slice(pages);
+
+        let (count, end, first_split) = (chunk.tokens(), chunk.end(), self.splits.len() as u32);
+        if count == 1 {
+            let total = pages.len() as u32;
+            let splits = total.div_ceil(split_pages);
+            self.splits.extend((0..splits).map(|split| {
+                let (first, next) = (total * split / splits, total * (split + 1) / splits);
+                let (first_key, first_page) = (first * PAGE_TOKENS, first_page + first);
+                Split {
+                    token: first_token,
+                    position: cached,
+                    first_key,
+                    first_page,
+                    pages: next - first,
+                }
+            }));
+            self.keys.decoded += end as usize;
+        } else {
+            let rows = count * self.group;
+            self.tiles.extend((0..rows).step_by(TILE_ROWS as usize).map(|first_row| Tile {
+                first_token,
+                cached,
+                first_row,
+                rows: TILE_ROWS.min(rows - first_row),
+                first_page,
+            }));
+            self.keys.prefilled += count as usize * (cached + end + 1) as usize / 2;
+        }
+
+        let ids = match &chunk.input {
+            Input::Tokens(ids) => ids.as_slice(),
+            Input::Sampled => &[!row.0],
+        };
+        let splits = self.splits.len() as u32 - first_split;
+        self.tokens.extend(ids.iter().zip(cached..).map(|(&id, position)| {
+            let (page, ends_chunk) =
+                (pages[(position / PAGE_TOKENS) as usize], position + 1 == end);
+            Token { id, position, page, ends_chunk: ends_chunk.into(), first_split, splits }
+        }));
+        self.reads.extend(chunk.reads.iter().map(|read| {
+            let (given, sampling) = match read.pick {
+                Pick::Sample(sampling) => (-1, sampling),
+                Pick::Given(id) => (id as i32, Sampling::GREEDY),
+            };
+            Read {
+                noise_key: sampling.key(cached + read.offset),
+                token: first_token + read.offset,
+                row: row.0,
+                given,
+                logprobs: read.logprobs.map_or(-1, i32::from),
+                temperature: sampling.temperature,
+                top_p: sampling.top_p,
+                top_k: sampling.top_k,
+                padding: 0,
+            }
+        }));
+    }
+
+    /// Writes the last step described, for a copy to the device address `base`. Returns its size.
+    pub fn write(&self, to: &mut [u8], base: u64, answers: u64) -> usize {
+        let mut end = size_of::<Header>();
+        // Reads go first, as only they need eight-byte alignment.
+        let arrays: [&[u8]; 5] = [
+            cast_slice(&self.reads),
+            cast_slice(&self.tokens),
+            cast_slice(&self.splits),
+            cast_slice(&self.tiles),
+            cast_slice(&self.pages),
+        ];
+        let arrays = arrays.map(|bytes| {
+            let start = end;
+            end += bytes.len();
+            to[start..end].copy_from_slice(bytes);
+            base + start as u64
+        });
+        let counts = [self.tokens.len(), self.reads.len(), self.splits.len(), self.tiles.len()];
+        let header = Header { counts: counts.map(|count| count as u32), arrays, answers };
+        to[..size_of::<Header>()].copy_from_slice(bytes_of(&header));
+        end
+    }
+}

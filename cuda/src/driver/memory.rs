@@ -1,0 +1,123 @@
+//! Device memory, and host memory that the device can reach.
+
+use baton_model::{Error, Result};
+use bytemuck::Pod;
+use cudarc::driver::{result, sys};
+
+use super::{Doing, Gpu};
+
+/// One allocation on the GPU. It starts as NaN, so that nothing can lean on what it held.
+pub struct Buffer {
+    gpu: Gpu,
+    address: u64,
+    bytes: usize,
+}
+
+impl Buffer {
+    pub fn new(gpu: &Gpu, bytes: usize) -> Result<Self> {
+        let stream = gpu.raw_stream()?;
+        // SAFETY: the context is current, and the memory is reached only through this buffer.
+        let address = unsafe { result::malloc_sync(bytes.max(1)) };
+        let address = address.doing(&format!("allocating {bytes} bytes"))?;
+        let buffer = Self { gpu: gpu.clone(), address, bytes };
+        // SAFETY: the range is the allocation.
+        unsafe { result::memset_d8_async(address, 0xff, bytes, stream) }.doing("filling memory")?;
+        Ok(buffer)
+    }
+
+    pub fn from_slice<T: Pod>(gpu: &Gpu, values: &[T]) -> Result<Self> {
+        let buffer = Self::new(gpu, size_of_val(values))?;
+        // SAFETY: the sizes agree, and the driver stages pageable memory before it returns.
+        unsafe { result::memcpy_htod_async(buffer.address, values, gpu.raw_stream()?) }
+            .doing("uploading")?;
+        Ok(buffer)
+    }
+
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    /// The address, for a kernel that will touch the first `bytes`.
+    pub fn holding(&self, bytes: usize) -> Result<u64> {
+        if bytes > self.bytes {
+            return Err(Error::Step(format!(
+                "it needs {bytes} bytes of a buffer of {}",
+                self.bytes
+            )));
+        }
+        Ok(self.address)
+    }
+
+    /// Queues a copy of the first `bytes` of `from`, which is not to change until that has run.
+    pub fn write(&self, offset: usize, from: &Pinned, bytes: usize) -> Result<()> {
+        let (to, stream) = (self.holding(offset + bytes)? + offset as u64, self.gpu.raw_stream()?);
+        // SAFETY: both ranges are checked, and freeing either side waits for the stream.
+        unsafe { result::memcpy_htod_async(to, &from.as_slice::<u8>()[..bytes], stream) }
+            .doing("uploading")
+    }
+
+    /// The first `count` values, after all queued work.
+    pub fn read<T: Pod>(&self, count: usize) -> Result<Vec<T>> {
+        let (mut values, from) = (vec![T::zeroed(); count], self.holding(count * size_of::<T>())?);
+        // SAFETY: the range is checked, and a copy to pageable memory is done when it returns.
+        unsafe { result::memcpy_dtoh_async(&mut values, from, self.gpu.raw_stream()?) }
+            .doing("downloading")?;
+        Ok(values)
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        if self.gpu.stream.synchronize().is_ok() {
+            // SAFETY: no queued work is left to use the allocation.
+            let _ = unsafe { result::free_sync(self.address) };
+        }
+    }
+}
+
+/// Page-locked host memory, at the same address for the host and the GPU. Its owner waits for a
+/// [`Mark`](super::Mark) between the GPU's use of it and its own.
+pub struct Pinned {
+    gpu: Gpu,
+    address: usize,
+    bytes: usize,
+}
+
+impl Pinned {
+    pub fn new(gpu: &Gpu, bytes: usize) -> Result<Self> {
+        gpu.raw_stream()?;
+        // SAFETY: the context is current, and the memory is initialised before it is lent.
+        let address = unsafe {
+            let start = result::malloc_host(bytes.max(1), sys::CU_MEMHOSTALLOC_DEVICEMAP);
+            let start = start.doing(&format!("pinning {bytes} bytes of host memory"))?.cast::<u8>();
+            start.write_bytes(0, bytes);
+            start as usize
+        };
+        Ok(Self { gpu: gpu.clone(), address, bytes })
+    }
+
+    pub fn address(&self) -> u64 {
+        self.address as u64
+    }
+
+    pub fn as_slice<T: Pod>(&self) -> &[T] {
+        // SAFETY: the allocation is initialised and lives as long as `self`.
+        bytemuck::cast_slice(unsafe {
+            std::slice::from_raw_parts(self.address as *const u8, self.bytes)
+        })
+    }
+
+    pub fn as_mut_bytes(&mut self) -> &mut [u8] {
+        // SAFETY: as above, and `self` is borrowed uniquely.
+        unsafe { std::slice::from_raw_parts_mut(self.address as *mut u8, self.bytes) }
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        if self.gpu.stream.synchronize().is_ok() {
+            // SAFETY: no queued work is left to use the allocation.
+            let _ = unsafe { result::free_host(self.address as *mut _) };
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! The kernels by name, and their source with a model's shapes filled in.
+
+mod library;
+
+use std::fmt::Write;
+
+use baton_model::{Config, MAX_TOP_LOGPROBS, Result, Routing};
+use rayon::prelude::*;
+
+use crate::driver;
+pub use library::Library;
+
+/// The most partial sums into which a product's depth is split.
+pub const MAX_PARTS: usize = 8;
+/// The most pages that a block of decode attention keeps in flight.
+pub const MAX_DECODE_STAGES: usize = 6;
+
+macro_rules! sources {
+    ($($name:literal)*) => { [$(($name, include_str!(concat!("../../kernels/", $name)))),*] };
+}
+
+const SOURCES: [(&str, &str); 17] = sources!(
+    "decode.cu" "embed.cu" "gemm.cu" "gemv.cu" "merge.cu" "norm.cu" "prefill.cu" "rotate.cu"
+    "route.cu" "sample.cu" "experts.cuh" "layout.cuh" "numbers.cuh" "ptx.cuh" "rotary.cuh"
+    "step.cuh" "wgmma.cuh"
+);
+
+/// What becomes of a product, numbered as the kernels number it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Sink {
+    Bf16 = 0,
+    F32 = 1,
+    /// Gate and up columns become `silu(gate) * up`.
+    Gate = 2,
+    /// It is added to the residual stream.
+    Add = 3,
+}
+
+/// The kind of a matrix product.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Product {
+    pub fp8: bool,
+    /// Each row goes to its own experts' matrices.
+    pub routed: bool,
+    pub sink: Sink,
+}
+
+/// One compilation. It holds every entry point that a size of step may need, so that warming up a
+/// few sizes leaves nothing to compile.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Module {
+    Embed,
+    Norm,
+    Route,
+    Gemm(Product),
+    Gemv { product: Product, channels: usize },
+    Rotate,
+    Prefill,
+    Decode,
+    Merge,
+    Sample,
+}
+
+/// An entry point: a module and the index of a name in [`Module::entries`].
+pub type Kernel = (Module, usize);
+
+impl Module {
+    fn file(self) -> &'static str {
+        match self {
+            Self::Embed => "embed.cu",
+            Self::Norm => "norm.cu",
+            Self::Route => "route.cu",
+            Self::Gemm(_) => "gemm.cu",
+            Self::Gemv { .. } => "gemv.cu",
+            Self::Rotate => "rotate.cu",
+            Self::Prefill => "prefill.cu",
+            Self::Decode => "decode.cu",
+            Self::Merge => "merge.cu",
+            Self::Sample => "sample.cu",
+        }
+    }
+
+    pub fn entries(self) -> &'static [&'static str] {
+        match self {
+            Self::Embed => &["embed", "end"],
+            Self::Norm => &["norm_rows"],
+            Self::Route => &["route"],
+            Self::Gemm(product) if product.routed || product.sink == Sink::Gate => &["gemm_256"],
+            Self::Gemm(_) => &["gemm_256", "gemm_128", "gemm_64"],
+            Self::Gemv { .. } => &["gemv_1", "gemv_2", "gemv_4", "gemv_8"],
+            Self::Rotate => &["rotate"],
+            Self::Prefill => &["prefill"],
+            Self::Decode => &["decode"],
+            Self::Merge => &["merge_deep", "merge_wide"],
+            Self::Sample => &["sample"],
+        }
+    }
+
+    /// The text to compile: the constants, then the file.
+    fn source(self, config: &Config) -> String {
+        let routing = config.routing.unwrap_or(Routing { experts: 1, top_k: 1, normalize: true });
+        let mut integers = vec![
+            ("VOCAB", config.vocab),
+            ("HIDDEN", config.hidden),
+            ("HEADS", config.heads),
+            ("KV_HEADS", config.kv_heads),
+            ("HEAD_DIM", config.head_dim),
+            ("EXPERTS", routing.experts),
+            ("TOP_K", routing.top_k),
+            ("NORMALIZE_ROUTING", routing.normalize.into()),
+            ("MAX_TOP_LOGPROBS", MAX_TOP_LOGPROBS.into()),
+            ("MAX_PARTS", MAX_PARTS),
+            ("MAX_DECODE_STAGES", MAX_DECODE_STAGES),
+        ];
+        if let Self::Gemm(product) | Self::Gemv { product, .. } = self {
+            let Product { fp8, routed, sink } = product;
+            integers.extend([
+                ("FP8", fp8.into()),
+                ("ROUTED", routed.into()),
+                ("SINK", sink as usize),
+            ]);
+        }
+        if let Self::Gemv { channels, .. } = self {
+            integers.push(("CHANNELS", channels));
+        }
+        let floats = [
+            ("NORM_EPS", config.norm_eps),
+            ("ATTENTION_SCALE", config.attention_scale),
+            ("EMBEDDING_SCALE", config.embedding_scale),
+            ("RESIDUAL_SCALE", config.residual_scale),
+            ("LOGIT_SCALE", config.logit_scale),
+        ];
+        let mut source = std::env::var("DEFS")
+            .unwrap_or_default()
+            .split_whitespace()
+            .map(|d| format!("#define {}\n", d.replace('=', " ")))
+            .collect::<String>();
+        let integers = integers.iter().map(|(name, value)| (name, value.to_string()));
+        for (name, value) in
+            integers.chain(floats.iter().map(|(name, value)| (name, format!("{value:e}f"))))
+        {
+            writeln!(source, "#define {name} {value}").expect("a string takes any write");
+        }
+        source + "#include \"" + self.file() + "\"\n"
+    }
+}
+
+fn sources() -> Vec<(&'static str, &'static str)> {
+    SOURCES
+        .iter()
+        .map(|&(n, t)| {
+            (
+                n,
+                std::fs::read_to_string(format!(
+                    "{}/{n}",
+                    std::env::var("KDIR").unwrap_or("cuda/kernels".into())
+                ))
+                .map_or(t, |s| &*s.leak()),
+            )
+        })
+        .collect()
+}
+
+/// Compiles every kernel for `config`, in both precisions, and returns how many modules that made.
+/// It needs NVRTC and no GPU.
+pub fn compile_all(config: &Config) -> Result<usize> {
+    use Module::*;
+
+    driver::compiler_version()?;
+    let mut modules = vec![Embed, Norm, Route, Rotate, Prefill, Decode, Merge, Sample];
+    let dense = [Sink::Bf16, Sink::F32, Sink::Gate, Sink::Add].map(|sink| (false, sink));
+    for (routed, sink) in dense.into_iter().chain([(true, Sink::Gate), (true, Sink::Add)]) {
+        for fp8 in [false, true] {
+            let product = Product { fp8, routed, sink };
+            modules.push(Gemv { product, channels: config.hidden });
+            modules.push(Gemm(product));
+        }
+    }
+    let compile =
+        |module: &Module| driver::compile(module.file(), &module.source(config), &SOURCES);
+    modules.par_iter().try_for_each(|module| compile(module).map(drop))?;
+    Ok(modules.len())
+}

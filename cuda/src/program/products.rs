@@ -1,0 +1,184 @@
+//! Launches of the two matrix products, and the choice of their tiles.
+
+use baton_model::Result;
+
+use super::{Operand, Program, aligned, work};
+use crate::driver::Grid;
+use crate::kernels::{MAX_PARTS, Module, Product, Sink};
+use crate::tiling::LINE;
+use crate::timing::Timed;
+use crate::weights::Matrix;
+use crate::workspace::{COUNTER_BYTES, MAX_SPLIT_ROWS, Space, padded};
+
+const TILE_ROWS: usize = 128;
+/// For each entry of `gemm.cu`: its tile's width, its stages, and about how many cycles a block of
+/// depth takes it.
+const TILES: [(usize, usize, usize); 3] = [(256, 4, 1150), (128, 6, 650), (64, 5, 400)];
+
+const GEMV_WARPS: usize = 16;
+/// Bytes of one slot in the rings of all of a `gemv` block's warps.
+const GEMV_SLOT: usize = GEMV_WARPS * 16 * LINE;
+/// The shared memory for rings and activations that lets two `gemv` blocks share a multiprocessor,
+/// and the most that its activations may take.
+const GEMV_SHARE: usize = 100 << 10;
+const GEMV_STAGED: usize = 128 << 10;
+
+fn staged_bytes(rows: usize, channels: usize) -> usize {
+    rows * (channels * 2 + 64)
+}
+
+/// The most tokens that `gemv` can take if each brings `rows` rows of `channels`.
+pub fn few_tokens(rows: usize, channels: usize) -> usize {
+    [8, 4, 2, 1]
+        .into_iter()
+        .find(|tokens| staged_bytes(tokens * rows, channels) <= GEMV_STAGED)
+        .unwrap_or(0)
+        .min(crate::tune("FEW", 8))
+}
+
+/// One product of the forward pass.
+#[derive(Clone, Copy)]
+pub struct Projection<'a> {
+    pub role: &'static str,
+    pub matrix: &'a Matrix,
+    pub sink: Sink,
+    pub routed: bool,
+    /// Its rows are the step's reads and not its tokens.
+    pub by_reads: bool,
+}
+
+/// How `gemm` cuts a product.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Cut {
+    entry: usize,
+    /// Partial sums for each row.
+    pub parts: usize,
+}
+
+impl Cut {
+    pub const WIDEST: Self = Self { entry: 0, parts: 1 };
+}
+
+impl<'a> Projection<'a> {
+    pub fn new(role: &'static str, matrix: &'a Matrix, sink: Sink) -> Self {
+        Self { role, matrix, sink, routed: false, by_reads: false }
+    }
+
+    fn product(&self) -> Product {
+        Product { fp8: self.matrix.fp8, routed: self.routed, sink: self.sink }
+    }
+}
+
+impl Program {
+    fn rows(&self, projection: Projection) -> usize {
+        if projection.by_reads { self.sizes.reads } else { self.sizes.tokens }
+    }
+
+    pub(super) fn fan_out(&self, projection: Projection) -> usize {
+        self.setting.config.routing.filter(|_| projection.routed).map_or(1, |routing| routing.top_k)
+    }
+
+    fn product_work(&self, projection: Projection) -> Timed {
+        let Projection { matrix, sink, .. } = projection;
+        let weights = matrix.columns * matrix.depth * LINE * if sink == Sink::Gate { 2 } else { 1 };
+        let rows = self.rows(projection) * self.fan_out(projection);
+        let (dense, expert_bytes) = if projection.routed { (0, weights) } else { (weights, 0) };
+        Timed { expert_bytes, operations: 2 * rows * weights, ..work(projection.role, dense) }
+    }
+
+    /// The cut that should end soonest, given whether the result may come in parts.
+    pub(super) fn cut(&self, projection: Projection, splittable: bool) -> Cut {
+        let (rows, Matrix { columns, depth, .. }) = (self.rows(projection), *projection.matrix);
+        let most = if splittable && rows <= MAX_SPLIT_ROWS { depth.min(MAX_PARTS) } else { 1 };
+        let cycles = |cut: &Cut| {
+            let (width, _, block) = TILES[cut.entry];
+            let tiles = rows.div_ceil(TILE_ROWS) * columns.div_ceil(width) * cut.parts;
+            let tile = depth.div_ceil(cut.parts) * block + 500 + 4 * width;
+            tiles.div_ceil(self.setting.multiprocessors) * tile
+                + cut.parts * (100 + rows * columns / 1000)
+        };
+        let cuts =
+            (0..TILES.len()).flat_map(|entry| (1..=most).map(move |parts| Cut { entry, parts }));
+        cuts.min_by_key(cycles).unwrap_or(Cut::WIDEST)
+    }
+
+    /// `Lists` of `kernels/experts.cuh`.
+    pub(super) fn lists(&self) -> Result<[u64; 3]> {
+        let experts = self.setting.config.routing.map_or(0, |routing| routing.experts);
+        let counts = self.space(Space::Counts, experts * COUNTER_BYTES)?;
+        Ok([
+            counts,
+            self.space(Space::Lists, experts * self.sizes.tokens * 8)?,
+            self.sizes.tokens as u64,
+        ])
+    }
+
+    pub(super) fn gemm(
+        &mut self,
+        projection: Projection,
+        cut: Cut,
+        input: Operand,
+        output: Operand,
+    ) -> Result<()> {
+        let (matrix, (width, stages, _)) = (projection.matrix, TILES[cut.entry]);
+        let columns = padded(matrix.columns);
+        let arguments =
+            self.arguments().wide(matrix.fields).wide(input).wide(output).wide(self.lists()?);
+        let arguments =
+            arguments.int(matrix.depth).int(columns).int(cut.parts).int(projection.by_reads.into());
+
+        let rows = self.rows(projection) * self.fan_out(projection);
+        let row_tiles = if projection.routed { rows } else { rows.div_ceil(TILE_ROWS) };
+        let column_tiles =
+            columns.div_ceil(if projection.sink == Sink::Gate { width / 2 } else { width });
+        let blocks = self.setting.multiprocessors.min(row_tiles * column_tiles * cut.parts);
+        let grid = Grid {
+            blocks,
+            threads: 384,
+            shared_bytes: aligned(stages * (TILE_ROWS + width) * LINE),
+        };
+        let kernel = (Module::Gemm(projection.product()), cut.entry);
+        self.push(kernel, grid, arguments, self.product_work(projection));
+        Ok(())
+    }
+
+    /// With a `norm`, `input` is the residual stream.
+    pub(super) fn gemv(&mut self, projection: Projection, input: u64, norm: u64, output: u64) {
+        let Projection { matrix, sink, .. } = projection;
+        if self.rows(projection) == 0 {
+            return;
+        }
+        let (tokens, fan_out) =
+            (self.rows(projection).next_power_of_two(), self.fan_out(projection));
+        let (columns, channels) = (padded(matrix.columns), matrix.channels());
+        let (rows, items, units) = match sink {
+            Sink::Add => (
+                tokens * fan_out,
+                columns / 16,
+                matrix.depth * if projection.routed { tokens * fan_out } else { 1 },
+            ),
+            Sink::Gate => (tokens, columns / 16 * fan_out, matrix.depth * 2),
+            _ => (tokens, columns / 16, matrix.depth),
+        };
+        let blocks = self.setting.multiprocessors.min(items);
+        let staged = staged_bytes(rows, channels);
+        let wanted = items.div_ceil(blocks) * units.div_ceil(GEMV_WARPS);
+        let slots = (GEMV_SHARE.saturating_sub(staged) / GEMV_SLOT)
+            .max(2)
+            .min(wanted)
+            .min(crate::tune("SLOTS", 4));
+        let grid = Grid {
+            blocks,
+            threads: GEMV_WARPS * 32,
+            shared_bytes: aligned(slots * GEMV_SLOT + staged),
+        };
+
+        let router_logits = self.setting.workspace.get(Space::RouterLogits).address();
+        let arguments =
+            self.arguments().wide(matrix.fields).wide([input, norm, router_logits, output]);
+        let arguments = arguments.int(columns).int(slots).int(projection.by_reads.into());
+        let kernel =
+            (Module::Gemv { product: projection.product(), channels }, tokens.ilog2() as usize);
+        self.push(kernel, grid, arguments, self.product_work(projection));
+    }
+}

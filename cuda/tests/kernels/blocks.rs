@@ -1,0 +1,136 @@
+//! What each block adds to the residual stream, row by row.
+
+use baton_model::{Dtype, Routing};
+
+use crate::rig::{Block, Shapes, Slice, rigs};
+
+/// Heads and routing as in Qwen3.
+pub const FP8: Shapes = Shapes {
+    dtype: Dtype::Fp8,
+    vocab: 1001,
+    hidden: 384,
+    inner: 384,
+    heads: [16, 2, 128],
+    head_norms: true,
+    routing: Routing { experts: 12, top_k: 4, normalize: true },
+};
+/// Deeper than one round of any kernel's threads, with heads narrower than a scale.
+const FP8_WIDE: Shapes = Shapes {
+    hidden: 2304,
+    inner: 128,
+    heads: [6, 1, 64],
+    routing: Routing { experts: 130, top_k: 8, normalize: false },
+    ..FP8
+};
+/// SmolLM2's widths, which end in half a tile.
+const BF16_ODD: Shapes = Shapes {
+    dtype: Dtype::Bf16,
+    hidden: 576,
+    inner: 320,
+    heads: [9, 3, 64],
+    head_norms: false,
+    routing: Routing { experts: 7, top_k: 3, normalize: true },
+    ..FP8
+};
+/// The largest group of heads, and one expert a token.
+const BF16_GROUPED: Shapes = Shapes {
+    dtype: Dtype::Bf16,
+    hidden: 1024,
+    inner: 1152,
+    heads: [32, 2, 128],
+    routing: Routing { experts: 3, top_k: 1, normalize: false },
+    ..FP8
+};
+
+/// Runs the steps on both back ends, and fails if any row of what `block` adds is further from the
+/// reference than rounding explains.
+fn compare(block: Block, steps: &[Vec<Slice>]) {
+    let mut failures = Vec::new();
+    for shapes in [FP8, FP8_WIDE, BF16_ODD, BF16_GROUPED] {
+        // Rounding the input of the last product to FP8 costs 2.7% on average.
+        let tolerance = if shapes.dtype == Dtype::Fp8 { 0.06 } else { 0.025 };
+        let (mut cpu, mut gpu) = rigs(&shapes);
+        let mut errors = Vec::new();
+        for slices in steps {
+            let before = cpu.residual(Block::Embed, slices);
+            assert_eq!(gpu.residual(Block::Embed, slices), before, "the embedding of {shapes:?}");
+            let (want, got) = (cpu.residual(block, slices), gpu.residual(block, slices));
+            assert_eq!(got.len(), want.len());
+            let rows = before
+                .chunks(shapes.hidden)
+                .zip(want.chunks(shapes.hidden))
+                .zip(got.chunks(shapes.hidden));
+            let rows = rows
+                .map(|((before, want), got)| (distance(got, want) / distance(before, want)).abs());
+            errors.push(rows.max_by(f32::total_cmp).unwrap_or(0.0));
+        }
+        println!("{block:?}, {:?} of width {}: {errors:.3?}", shapes.dtype, shapes.hidden);
+        if !errors.iter().all(|&error| error < tolerance) {
+            failures.push(shapes);
+        }
+    }
+    assert!(failures.is_empty(), "{failures:?}");
+}
+
+fn distance(a: &[f32], b: &[f32]) -> f32 {
+    a.iter().zip(b).map(|(a, b)| (a - b).powi(2)).sum::<f32>().sqrt()
+}
+
+/// Steps of one chunk. They grow and then shrink, so that a small one meets a large one's leavings.
+fn token_counts() -> Vec<Vec<Slice>> {
+    let counts =
+        [0, 1, 2, 3, 5, 7, 8, 9, 63, 64, 65, 127, 128, 129, 255, 257, 1023, 1025, 2177, 17, 4, 1];
+    counts.map(|count| (count > 0).then(|| Slice::new(0, 0..count)).into_iter().collect()).into()
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn dense_mlps_match_the_cpu() {
+    compare(Block::Dense, &token_counts());
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn routing_and_experts_match_the_cpu() {
+    compare(Block::Experts, &token_counts());
+}
+
+/// Steps from lists of (row, new tokens), each row going on from where it was.
+fn continuing(steps: impl IntoIterator<Item = Vec<(u32, u32)>>) -> Vec<Vec<Slice>> {
+    let mut lengths = std::collections::HashMap::new();
+    let mut slice = |(row, tokens)| {
+        let length = lengths.entry(row).or_insert(0);
+        *length += tokens;
+        Slice::new(row, *length - tokens..*length)
+    };
+    steps.into_iter().map(|step| step.into_iter().map(&mut slice).collect()).collect()
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn prefill_attention_matches_the_cpu() {
+    let whole = [2, 3, 15, 16, 17, 63, 64, 65, 127, 128, 129, 255, 257, 700];
+    let steps = [
+        vec![],
+        vec![(14, 5)],
+        vec![(14, 2), (15, 3)],
+        (0..).zip(whole).collect(),
+        (0..).zip(whole.into_iter().rev()).collect(),
+        vec![(15, 3001)],
+        vec![(15, 2)],
+        vec![(15, 130)],
+    ];
+    compare(Block::Attention, &continuing(steps));
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn decode_attention_matches_the_cpu_alone_and_beside_prefill() {
+    let decodes = |count: u32| (0..count).map(|row| (row, 1)).collect::<Vec<_>>();
+    let prompts = (1..).zip([3900, 14, 15, 16, 62, 63]).collect();
+    let mixed = vec![(7, 126), (0, 1), (8, 127), (1, 1), (9, 300)];
+    let first =
+        [decodes(1), decodes(1), prompts, vec![(1, 1)], mixed, vec![(2, 1), (10, 3), (1, 1)]];
+    let batches = [2, 3, 8, 9, 33, 129, 257, 7].map(decodes);
+    compare(Block::Attention, &continuing(first.into_iter().chain(batches)));
+}

@@ -1,0 +1,6 @@
+//! Every kernel against the CPU back end, at empty, single, odd and tile-edge sizes. The GPU's
+//! memory starts as NaN, so reading anything unwritten fails.
+
+mod blocks;
+mod rig;
+mod sampling;

@@ -1,0 +1,240 @@
+//! One layer of synthetic weights on both back ends, and steps to run on them.
+//!
+//! Embeddings and norm weights are signed powers of two. So a normed row loses nothing to FP8 and
+//! bf16 but one factor, both back ends pick the same experts, and tolerances can be tight.
+
+use std::ops::Range;
+
+use baton_cpu::Cpu;
+use baton_cuda::Cuda;
+use baton_model::seeded::{vector, weight};
+use baton_model::{
+    Backend, Chunk, Config, Dtype, HeadNorms, Input, Limits, MlpWeights, Page, Picked, Read,
+    Result, Routing, Row, Step, Tensor, Weight,
+};
+use half::bf16;
+
+const ROWS: u32 = 260;
+const CONTEXT: u32 = 4096;
+/// Rows past these get only one page of the GPU's.
+const LONG_ROWS: u32 = 16;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Shapes {
+    pub dtype: Dtype,
+    pub vocab: usize,
+    pub hidden: usize,
+    pub inner: usize,
+    /// Query heads, KV heads and their size.
+    pub heads: [usize; 3],
+    pub head_norms: bool,
+    pub routing: Routing,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Block {
+    Embed,
+    Attention,
+    Dense,
+    Experts,
+    Sample,
+}
+
+/// New tokens of the sequence in one row, by position.
+#[derive(Clone)]
+pub struct Slice {
+    pub row: u32,
+    pub positions: Range<u32>,
+    pub reads: Vec<Read>,
+    /// Its one token is the one last drawn.
+    pub sampled: bool,
+}
+
+impl Slice {
+    pub fn new(row: u32, positions: Range<u32>) -> Self {
+        Self { row, positions, reads: Vec::new(), sampled: false }
+    }
+}
+
+impl Shapes {
+    fn config(&self) -> Config {
+        let [heads, kv_heads, head_dim] = self.heads;
+        let pairs = head_dim / 2;
+        Config {
+            vocab: self.vocab,
+            hidden: self.hidden,
+            layers: 2,
+            heads,
+            kv_heads,
+            head_dim,
+            max_context: CONTEXT as usize,
+            norm_eps: 1e-6,
+            rotary_frequencies: (0..pairs)
+                .map(|i| 1e4f32.powf(-(i as f32) / pairs as f32))
+                .collect(),
+            attention_scale: 1.5 / (head_dim as f32).sqrt(),
+            embedding_scale: 2.0,
+            residual_scale: 0.75,
+            logit_scale: 1.25,
+            routing: Some(self.routing),
+        }
+    }
+
+    /// Each 128 channels of a token have a size of their own, so that a misplaced scale shows.
+    fn table(&self) -> Weight {
+        let (mut random, mut size) = (fastrand::Rng::with_seed(1), 1.0);
+        let values = (0..self.vocab * self.hidden).flat_map(|index| {
+            if index % self.hidden % 128 == 0 {
+                size = if self.hidden > 128 { [0.5, 1.0, 2.0][random.usize(..3)] } else { 1.0 };
+            }
+            bf16::from_f32(if random.bool() { size } else { -size }).to_le_bytes()
+        });
+        let bytes = values.collect::<Vec<_>>().into();
+        Weight {
+            values: Tensor { dtype: Dtype::Bf16, rows: self.vocab, cols: self.hidden, bytes },
+            scales: vec![],
+        }
+    }
+
+    fn mlp(&self, name: usize) -> MlpWeights {
+        let part = |part, rows, cols| weight(&format!("{part}{name}"), self.dtype, rows, cols, 1.0);
+        let Self { hidden, inner, .. } = *self;
+        MlpWeights {
+            gate: part("gate", inner, hidden),
+            up: part("up", inner, hidden),
+            down: part("down", hidden, inner),
+        }
+    }
+}
+
+struct Layer<B: Backend> {
+    table: B::Matrix,
+    norm: B::Vector,
+    qkv: B::Matrix,
+    head_norms: Option<HeadNorms<B::Vector>>,
+    output: B::Matrix,
+    dense: B::Mlps,
+    router: B::Matrix,
+    experts: B::Mlps,
+    head: B::Matrix,
+}
+
+impl<B: Backend> Layer<B> {
+    fn new(shapes: &Shapes, device: &mut B) -> Result<Self> {
+        let Shapes { dtype, vocab, hidden, heads: [heads, kv_heads, size], routing, .. } = *shapes;
+        let norm: Vec<_> = (0..hidden).map(|channel| [1.0, 0.5, 2.0][channel % 7 % 3]).collect();
+        let qkv = [("q", heads), ("k", kv_heads), ("v", kv_heads)];
+        let query = device.vector(&vector("query", size, 1.0))?;
+        let key = device.vector(&vector("key", size, 1.0))?;
+        Ok(Self {
+            table: device.matrix(&[shapes.table()])?,
+            norm: device.vector(&norm)?,
+            qkv: device
+                .matrix(&qkv.map(|(name, heads)| weight(name, dtype, heads * size, hidden, 0.8)))?,
+            head_norms: shapes.head_norms.then_some(HeadNorms { query, key }),
+            output: device.matrix(&[weight("o", dtype, hidden, heads * size, 1.0)])?,
+            dense: device.mlps(&[shapes.mlp(9999)])?,
+            router: device.matrix(&[weight(
+                "router",
+                Dtype::Bf16,
+                routing.experts,
+                hidden,
+                1.0,
+            )])?,
+            experts: device
+                .mlps(&(0..routing.experts).map(|expert| shapes.mlp(expert)).collect::<Vec<_>>())?,
+            head: device.matrix(&[weight("head", Dtype::Bf16, vocab, hidden, 1.5)])?,
+        })
+    }
+
+    fn forward(&self, block: Block, device: &mut B) -> Result<()> {
+        device.embed(&self.table)?;
+        match block {
+            Block::Embed => Ok(()),
+            Block::Attention => {
+                device.project(&self.norm, &self.qkv)?;
+                device.attend(1, self.head_norms.as_ref())?;
+                device.add_attended(&self.output)
+            }
+            Block::Dense => device.add_dense(&self.norm, &self.dense),
+            Block::Experts => {
+                device.route(&self.norm, &self.router)?;
+                device.add_experts(&self.experts)
+            }
+            Block::Sample => device.sample(&self.norm, &self.head),
+        }
+    }
+}
+
+pub struct Rig<B: Backend> {
+    device: B,
+    layer: Layer<B>,
+    vocab: u32,
+    page_tokens: u32,
+}
+
+/// The reference and the back end under test.
+pub fn rigs(shapes: &Shapes) -> (Rig<Cpu>, Rig<Cuda>) {
+    let config = shapes.config();
+    (
+        Rig::new(shapes, Cpu::new(&config, 1).unwrap()),
+        Rig::new(shapes, Cuda::new(&config, 0, 1).unwrap()),
+    )
+}
+
+impl<B: Backend> Rig<B> {
+    fn new(shapes: &Shapes, mut device: B) -> Self {
+        let (layer, page_tokens) =
+            (Layer::new(shapes, &mut device).unwrap(), device.profile().page_tokens);
+        let pages = (LONG_ROWS * CONTEXT + ROWS * 64) / page_tokens;
+        device
+            .reserve(&Limits {
+                rows: ROWS,
+                pages,
+                context: CONTEXT,
+                step_tokens: CONTEXT,
+                step_reads: 300,
+            })
+            .unwrap();
+        Self { device, layer, vocab: shapes.vocab as u32, page_tokens }
+    }
+
+    /// A row's pages are scattered among the others'.
+    fn page(&self, row: u32, index: u32) -> Page {
+        let short = 64 / self.page_tokens;
+        Page(if index < short {
+            row * short + index
+        } else {
+            ROWS * short + (index - short) * LONG_ROWS + row
+        })
+    }
+
+    pub fn launch(&mut self, block: Block, slices: &[Slice]) {
+        let chunk = |slice: &Slice| {
+            let Slice { row, positions: Range { start, end }, .. } = *slice;
+            let ids = (start..end)
+                .map(|position| (position * 7919 + row * 104_729 + position / 50) % self.vocab);
+            let pages = start.div_ceil(self.page_tokens)..end.div_ceil(self.page_tokens);
+            Chunk {
+                row: Row(row),
+                cached: start,
+                input: if slice.sampled { Input::Sampled } else { Input::Tokens(ids.collect()) },
+                new_pages: pages.map(|index| self.page(row, index)).collect(),
+                reads: slice.reads.clone(),
+            }
+        };
+        let step = Step { chunks: slices.iter().map(chunk).collect() };
+        self.device.launch(&step, &|device| self.layer.forward(block, device)).unwrap();
+    }
+
+    pub fn finish(&mut self) -> Vec<Picked> {
+        self.device.finish().unwrap()
+    }
+
+    /// The residual stream after `block`.
+    pub fn residual(&mut self, block: Block, slices: &[Slice]) -> Vec<f32> {
+        self.launch(block, slices);
+        self.finish();
+        self.device.residual().unwrap()
+    }
+}
