@@ -4,10 +4,12 @@
 mod fake;
 mod rig;
 
-use baton_coordinator::{Event, Failure, Progress, Refusal, Status, WorkerState};
+use baton_coordinator::{
+    Coordinator, Event, Failure, Progress, Refusal, StartError, Status, WorkerState,
+};
 use baton_model::Engine;
 use baton_worker::{Error, Settings};
-use tokio::net::TcpSocket;
+use tokio::net::{TcpListener, TcpSocket};
 use tokio_stream::StreamExt;
 
 use rig::{Rig, engine, expected, gated_engine, job, spawn, worker_settings};
@@ -95,6 +97,15 @@ async fn only_a_worker_with_the_secret_joins() {
     }
     assert_eq!(rig.until(|_| true).await.workers, []);
     rig.add(0, engine()).await;
+}
+
+#[tokio::test]
+async fn a_port_beyond_loopback_needs_a_secret() {
+    for secret in [None, Some(String::new())] {
+        let listener = TcpListener::bind("0.0.0.0:0").await.unwrap();
+        let settings = baton_coordinator::Settings { secret, ..Default::default() };
+        assert!(matches!(Coordinator::start(settings, listener), Err(StartError::NeedsSecret(_))));
+    }
 }
 
 #[tokio::test]
