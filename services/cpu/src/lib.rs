@@ -15,5 +15,7 @@ mod pass;
 mod product;
 mod routes;
 mod sampler;
+#[cfg(test)]
+mod tests;
 
 pub use backend::Cpu;

@@ -19,7 +19,7 @@ pub type Job<'a> = (&'a Weight, &'a [u32]);
 #[derive(Default)]
 pub struct Inputs {
     pub buffer: Buffer,
-    arch: Arch,
+    pub arch: Arch,
     stride: usize,
 }
 

@@ -7,6 +7,7 @@ pub mod attend;
 pub mod format;
 pub mod math;
 pub mod multiply;
+mod tile;
 
 /// Asks for the cache line at `address`, which need not be valid.
 #[inline(always)]
@@ -19,13 +20,4 @@ fn prefetch<T>(address: *const T) {
         use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
         _mm_prefetch::<_MM_HINT_T1>(address.cast());
     }
-}
-
-/// Every instruction set that this machine has.
-#[cfg(test)]
-pub fn instruction_sets() -> Vec<pulp::Arch> {
-    let mut all = vec![pulp::Arch::Scalar, pulp::Arch::new()];
-    #[cfg(target_arch = "x86_64")]
-    all.extend(pulp::x86::V3::try_new().map(pulp::Arch::V3));
-    all
 }

@@ -1,20 +1,14 @@
-//! A block of a weight's rows times some rows of activations.
-//!
-//! The work is cut into tiles that live in registers. Whatever the tile, each result is one vector
-//! summed along the channels and then across its lanes, so it cannot depend on its neighbours.
-
-use std::marker::PhantomData;
+//! A block of a weight's rows times some rows of activations, cut into [`Tile`]s, with the weights
+//! fetched from memory ahead of their use.
 
 use baton_model::{Dtype, SCALE_BLOCK, Weight};
 use pulp::{Simd, WithSimd};
 
 use super::format::{Bf16, Format, Fp8};
-use super::prefetch;
+use super::tile::{TILE_ROWS, Tile};
 
 /// Weight rows in a block: few enough to stay in the second-level cache while tokens pass over.
 pub const BLOCK_ROWS: usize = 64;
-/// Weight rows in a tile.
-const TILE_ROWS: usize = 4;
 /// How far ahead weights are fetched when each is used only once.
 const STREAM_LEAD: usize = 4096;
 
@@ -103,10 +97,9 @@ impl Multiply<'_> {
     ) {
         let (bytes, rows, row_bytes) =
             (self.block.bytes(), self.block.rows(), self.block.row_bytes());
-        let mut inputs: [&[S::f32s]; TOKENS] = [&[]; TOKENS];
+        let mut inputs: [&[f32]; TOKENS] = [&[]; TOKENS];
         for (input, &row) in inputs.iter_mut().zip(&self.picked[first..]) {
-            *input =
-                bytemuck::cast_slice(&self.inputs[row as usize * self.stride..][..self.stride]);
+            *input = &self.inputs[row as usize * self.stride..][..self.stride];
         }
         // Fetching runs at an even pace through all the passes, so memory and arithmetic overlap.
         let lead =
@@ -122,87 +115,11 @@ impl Multiply<'_> {
                 Some(beyond) => next.wrapping_add(beyond),
                 None => bytes.as_ptr().wrapping_add(lead + row * row_pace),
             };
-            let mut tile = Tile::<S, F, TOKENS>::new(simd);
-            tile.sum(weights, scales, inputs, ahead, pace);
-            for (token, sums) in tile.sums.iter().enumerate() {
+            let sums = Tile { weights, scales, inputs, ahead, pace }.sums::<S, F>(simd);
+            for (token, sums) in sums.iter().enumerate() {
                 let out = &mut self.out[(first + token) * BLOCK_ROWS + row..][..TILE_ROWS];
                 for offset in 0..TILE_ROWS {
                     out[offset] = simd.reduce_sum_f32s(sums[offset]);
-                }
-            }
-        }
-    }
-}
-
-#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C, packed)]
-struct Unaligned<T>(T);
-
-struct Tile<S: Simd, F, const TOKENS: usize> {
-    simd: S,
-    sums: [[S::f32s; TILE_ROWS]; TOKENS],
-    format: PhantomData<F>,
-}
-
-impl<S: Simd, F: Format, const TOKENS: usize> Tile<S, F, TOKENS> {
-    #[inline(always)]
-    fn new(simd: S) -> Self {
-        Self { simd, sums: [[simd.splat_f32s(0.0); TILE_ROWS]; TOKENS], format: PhantomData }
-    }
-
-    #[inline(always)]
-    fn sum(
-        &mut self,
-        weights: [&[u8]; TILE_ROWS],
-        scales: &[f32],
-        inputs: [&[S::f32s]; TOKENS],
-        mut ahead: *const u8,
-        pace: usize,
-    ) {
-        let size = size_of::<S::u32s>();
-        let steps = weights[0].len() / size;
-        let mut whole: [&[Unaligned<S::u32s>]; TILE_ROWS] = [&[]; TILE_ROWS];
-        for row in 0..TILE_ROWS {
-            whole[row] = &bytemuck::cast_slice(&weights[row][..steps * size])[..steps];
-        }
-        let mut words = [self.simd.splat_u32s(0); TILE_ROWS];
-        for step in 0..steps {
-            for row in 0..TILE_ROWS {
-                words[row] = whole[row][step].0;
-                prefetch(ahead);
-                ahead = ahead.wrapping_add(pace);
-            }
-            self.step(words, scales, inputs, step);
-        }
-        if steps * size < weights[0].len() {
-            for row in 0..TILE_ROWS {
-                let (rest, mut padded) = (&weights[row][steps * size..], self.simd.splat_u32s(0));
-                bytemuck::bytes_of_mut(&mut padded)[..rest.len()].copy_from_slice(rest);
-                words[row] = padded;
-            }
-            self.step(words, scales, inputs, steps);
-        }
-    }
-
-    #[inline(always)]
-    fn step(
-        &mut self,
-        words: [S::u32s; TILE_ROWS],
-        scales: &[f32],
-        inputs: [&[S::f32s]; TOKENS],
-        step: usize,
-    ) {
-        let simd = self.simd;
-        let scale = F::scale(scales, step * F::PHASES * S::F32_LANES);
-        for phase in 0..F::PHASES {
-            let mut wide = [simd.splat_f32s(0.0); TILE_ROWS];
-            for row in 0..TILE_ROWS {
-                wide[row] = F::widen(simd, words[row], phase, scale);
-            }
-            for (sums, input) in self.sums.iter_mut().zip(inputs) {
-                let input = input[step * F::PHASES + phase];
-                for row in 0..TILE_ROWS {
-                    sums[row] = simd.mul_add_e_f32s(wide[row], input, sums[row]);
                 }
             }
         }

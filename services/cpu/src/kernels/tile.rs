@@ -1,0 +1,91 @@
+//! The innermost product: a few weight rows by a few tokens, summed in registers.
+//!
+//! Each result is one vector summed along the channels in a fixed order, whatever the tile's size,
+//! so it cannot depend on its neighbours.
+
+use pulp::Simd;
+
+use super::format::Format;
+use super::prefetch;
+
+/// Weight rows in a tile.
+pub const TILE_ROWS: usize = 4;
+
+pub struct Tile<'a, const TOKENS: usize> {
+    /// Rows of one length.
+    pub weights: [&'a [u8]; TILE_ROWS],
+    /// The scales of their row of blocks.
+    pub scales: &'a [f32],
+    /// Interleaved and padded.
+    pub inputs: [&'a [f32]; TOKENS],
+    /// Where to fetch from, moving on by `pace` bytes for each vector of weights read.
+    pub ahead: *const u8,
+    pub pace: usize,
+}
+
+impl<const TOKENS: usize> Tile<'_, TOKENS> {
+    /// For each token and row, a vector whose lanes add up to their product.
+    ///
+    /// Bounds are checked once, before the loop: checks inside it push the sums out of registers.
+    #[inline(always)]
+    #[expect(unsafe_code)]
+    pub fn sums<S: Simd, F: Format>(mut self, simd: S) -> [[S::f32s; TILE_ROWS]; TOKENS] {
+        let (size, bytes) = (size_of::<S::u32s>(), self.weights[0].len());
+        let (whole, steps) = (bytes / size, bytes.div_ceil(size));
+        assert!(self.weights.iter().all(|row| row.len() == bytes));
+        assert!(self.inputs.iter().all(|row| row.len() >= steps * F::PHASES * S::F32_LANES));
+
+        let mut sums = [[simd.splat_f32s(0.0); TILE_ROWS]; TOKENS];
+        let mut words = [simd.splat_u32s(0); TILE_ROWS];
+        if whole < steps {
+            let mut padded = words;
+            for (words, row) in padded.iter_mut().zip(self.weights) {
+                bytemuck::bytes_of_mut(words)[..bytes % size].copy_from_slice(&row[whole * size..]);
+            }
+            // SAFETY: `whole < steps`, for which the inputs were checked.
+            unsafe { self.add::<S, F>(simd, &mut sums, padded, whole) };
+        }
+        for step in 0..whole {
+            for (words, row) in words.iter_mut().zip(self.weights) {
+                // SAFETY: each row holds `whole` vectors, and any bits are a valid vector.
+                *words = unsafe { row.as_ptr().cast::<S::u32s>().add(step).read_unaligned() };
+                prefetch(self.ahead);
+                self.ahead = self.ahead.wrapping_add(self.pace);
+            }
+            // SAFETY: `step < steps`, for which the inputs were checked.
+            unsafe { self.add::<S, F>(simd, &mut sums, words, step) };
+        }
+        sums
+    }
+
+    /// Adds the products of the `step`th vector of each row.
+    ///
+    /// # Safety
+    ///
+    /// Each input must hold `(step + 1) * F::PHASES` vectors.
+    #[inline(always)]
+    #[expect(unsafe_code)]
+    unsafe fn add<S: Simd, F: Format>(
+        &self,
+        simd: S,
+        sums: &mut [[S::f32s; TILE_ROWS]; TOKENS],
+        words: [S::u32s; TILE_ROWS],
+        step: usize,
+    ) {
+        let scale = F::scale(self.scales, step * F::PHASES * S::F32_LANES);
+        for phase in 0..F::PHASES {
+            let mut wide = [simd.splat_f32s(0.0); TILE_ROWS];
+            for row in 0..TILE_ROWS {
+                wide[row] = F::widen(simd, words[row], phase, scale);
+            }
+            for (sums, input) in sums.iter_mut().zip(self.inputs) {
+                let vectors = input.as_ptr().cast::<S::f32s>();
+                // SAFETY: the caller vouches for the length, and any bits are a valid vector.
+                let input = unsafe { vectors.add(step * F::PHASES + phase).read_unaligned() };
+                for row in 0..TILE_ROWS {
+                    sums[row] = simd.mul_add_e_f32s(wide[row], input, sums[row]);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! Checkpoints as they are shipped: the spellings that must agree, and the faults that must be
+//! named.
+
+use std::path::Path;
+
+use baton_model::seeded::{Draft, DraftTensor, Seeded};
+use baton_model::{Checkpoint, Config, read_json};
+use safetensors::Dtype;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+const INDEX: &str = "model.safetensors.index.json";
+
+fn written(draft: &Draft) -> TempDir {
+    let dir = tempfile::tempdir().unwrap();
+    draft.write(dir.path()).unwrap();
+    dir
+}
+
+/// Reads `base` with some keys replaced, from a folder with no weights.
+fn config(base: &Value, changes: Value) -> baton_model::Result<Config> {
+    let (dir, mut keys) = (tempfile::tempdir().unwrap(), base.as_object().unwrap().clone());
+    keys.extend(changes.as_object().unwrap().clone());
+    std::fs::write(dir.path().join("config.json"), Value::from(keys).to_string()).unwrap();
+    Config::read(dir.path())
+}
+
+#[track_caller]
+fn assert_names<T>(result: baton_model::Result<T>, cause: &str) {
+    let message = result.err().unwrap_or_else(|| panic!("`{cause}` was accepted")).to_string();
+    assert!(message.contains(cause), "`{message}` lacks `{cause}`");
+}
+
+fn edit_index(dir: &Path, edit: impl FnOnce(&mut Value)) {
+    let mut index: Value = read_json(&dir.join(INDEX)).unwrap();
+    edit(&mut index["weight_map"]);
+    std::fs::write(dir.join(INDEX), index.to_string()).unwrap();
+}
+
+#[test]
+fn every_spelling_gives_one_config() {
+    let llama = Seeded::Llama.draft().config;
+    let expected = config(&llama, json!({})).unwrap();
+    let mut rope = llama["rope_scaling"].clone();
+    rope["rope_theta"] = llama["rope_theta"].clone();
+    let new = json!({ "rope_parameters": rope, "rope_scaling": null, "rope_theta": null });
+    assert_eq!(config(&llama, new).unwrap(), expected);
+    assert_eq!(
+        config(&json!({ "hidden_size": 8 }), json!({ "text_config": llama })).unwrap(),
+        expected
+    );
+
+    let moe = Seeded::Qwen3Moe.draft().config;
+    let renamed = json!({
+        "num_experts": null, "num_local_experts": 7, "partial_rotary_factor": 1.0,
+        "sliding_window": 4096, "use_sliding_window": false,
+    });
+    assert_eq!(config(&moe, renamed).unwrap(), config(&moe, json!({})).unwrap());
+}
+
+#[test]
+fn a_key_that_would_change_the_answer_is_refused_by_name() {
+    let base = Seeded::Qwen3Moe.draft().config;
+    let quantized = |keys| json!({ "quantization_config": keys });
+    for (changes, cause) in [
+        (json!({ "model_type": "mamba" }), "\"mamba\"; the supported architectures are llama"),
+        (json!({ "rope_scaling": { "type": "yarn", "factor": 4 } }), "yarn"),
+        (json!({ "rope_parameters": { "rope_type": "llama3" } }), "`factor` is missing"),
+        (json!({ "partial_rotary_factor": 0.5 }), "partial_rotary_factor"),
+        (json!({ "attention_bias": true }), "attention_bias"),
+        (json!({ "mlp_bias": true }), "mlp_bias"),
+        (json!({ "use_sliding_window": true }), "use_sliding_window"),
+        (json!({ "sliding_window": 512 }), "`sliding_window`"),
+        (json!({ "layer_types": ["full_attention", "sliding_attention"] }), "sliding_attention"),
+        (json!({ "hidden_act": "gelu" }), "gelu"),
+        (quantized(json!({ "quant_method": "awq" })), "awq"),
+        (quantized(json!({ "quant_method": "fp8" })), "weight_block_size"),
+        (quantized(json!({ "quant_method": "fp8", "weight_block_size": [1, 32] })), "[1,32]"),
+        (json!({ "hidden_size": null }), "`hidden_size` is missing"),
+        (json!({ "hidden_size": "128" }), "`hidden_size` is malformed"),
+        (json!({ "num_attention_heads": 0 }), "`num_attention_heads` is 0"),
+        (json!({ "num_key_value_heads": 3 }), "does not divide"),
+        (json!({ "head_dim": 63 }), "`head_dim` is 63"),
+        (json!({ "rope_theta": -1 }), "`rope_theta` is -1"),
+        (json!({ "num_experts_per_tok": 8 }), "only 7 experts"),
+    ] {
+        assert_names(config(&base, changes), cause);
+    }
+}
+
+#[test]
+fn json_may_have_a_byte_order_mark_and_pythons_bare_words() {
+    let dir = tempfile::tempdir().unwrap();
+    let path = dir.path().join("config.json");
+    let text = r#"{"limit": [-Infinity, Infinity, NaN], "NaN": "\"Infinity\\", "é": NaN}"#;
+    std::fs::write(&path, format!("\u{feff}{text}")).unwrap();
+    let expected = json!({ "limit": [-1e308, 1e308, null], "NaN": "\"Infinity\\", "é": null });
+    assert_eq!(read_json::<Value>(&path).unwrap(), expected);
+
+    std::fs::write(&path, "{\n\"cut\":").unwrap();
+    assert_names(read_json::<Value>(&path), "config.json: EOF while parsing a value at line 2");
+}
+
+#[test]
+fn a_missing_or_cut_shard_is_named() {
+    let dir = written(&Seeded::Llama.draft());
+    let shard = dir.path().join("model-2.safetensors");
+    let bytes = std::fs::read(&shard).unwrap();
+    std::fs::write(&shard, &bytes[..bytes.len() - 1]).unwrap();
+    assert_names(Checkpoint::open(dir.path()), "model-2.safetensors: it is damaged or cut short");
+    std::fs::remove_file(&shard).unwrap();
+    assert_names(Checkpoint::open(dir.path()), "model-2.safetensors: No such file");
+}
+
+#[test]
+fn the_index_decides_where_a_tensor_comes_from() {
+    let (mut draft, name) = (Seeded::Llama.draft(), "model.norm.weight");
+    let good = written(&draft);
+    draft.tensors.get_mut(name).unwrap().shape = vec![2, 96];
+    let dir = written(&draft);
+    std::fs::copy(good.path().join("model-2.safetensors"), dir.path().join("fresh")).unwrap();
+    assert_names(Checkpoint::open(dir.path()), "is [2, 96], but config.json implies [192]");
+
+    edit_index(dir.path(), |files| files[name] = "fresh".into());
+    assert!(Checkpoint::open(dir.path()).is_ok());
+    edit_index(dir.path(), |files| files[name] = "model-1.safetensors".into());
+    assert_names(Checkpoint::open(dir.path()), "`model.norm.weight` in model-1.safetensors");
+}
+
+#[test]
+fn a_single_file_needs_no_index() {
+    let mut draft = Seeded::Llama.draft();
+    draft.config["num_hidden_layers"] = 1.into();
+    let dir = tempfile::tempdir().unwrap();
+    let views = draft.tensors.iter().map(|(name, DraftTensor { dtype, shape, bytes })| {
+        (name, safetensors::tensor::TensorView::new(*dtype, shape.clone(), bytes).unwrap())
+    });
+    std::fs::write(dir.path().join("config.json"), draft.config.to_string()).unwrap();
+    assert_names(Checkpoint::open(dir.path()), "model.safetensors: No such file");
+    safetensors::serialize_to_file(views, None, &dir.path().join("model.safetensors")).unwrap();
+    assert_eq!(Checkpoint::open(dir.path()).unwrap().config().layers, 1);
+}
+
+#[test]
+fn a_missing_weight_scale_or_untied_head_is_named() {
+    let whole = Seeded::Qwen3MoeFp8.draft();
+    for name in [
+        "model.layers.1.mlp.experts.11.down_proj.weight",
+        "model.layers.0.self_attn.k_proj.weight_scale_inv",
+        "lm_head.weight",
+    ] {
+        let mut draft = whole.clone();
+        draft.tensors.remove(name);
+        assert_names(Checkpoint::open(written(&draft).path()), &format!("`{name}` is missing"));
+    }
+}
+
+#[test]
+fn a_tensor_that_would_change_the_answer_is_refused_and_a_spare_one_is_not() {
+    let whole = Seeded::Qwen3Fp8.draft();
+    let open = |name: &str, dtype, shape: &[usize]| {
+        let bytes = vec![0; shape.iter().product::<usize>() * Dtype::bitsize(&dtype) / 8];
+        let mut draft = whole.clone();
+        draft.tensors.insert(name.into(), DraftTensor { dtype, shape: shape.into(), bytes });
+        Checkpoint::open(written(&draft).path())
+    };
+    let key = "model.layers.0.self_attn.k_proj";
+    assert_names(open(&format!("{key}.bias"), Dtype::BF16, &[128]), "k_proj.bias` is a bias");
+    assert_names(open(&format!("{key}.weight"), Dtype::F16, &[128, 256]), "weight` is F16");
+    assert_names(open(&format!("{key}.weight"), Dtype::BF16, &[128, 256]), "mixes bf16 and FP8");
+    assert_names(open(&format!("{key}.weight_scale_inv"), Dtype::F32, &[2, 1]), "implies [1, 2]");
+    assert_names(open("lm_head.weight", Dtype::F8_E4M3, &[515, 256]), "is F8_E4M3");
+    assert!(open("mtp.fc.weight", Dtype::F16, &[4]).is_ok());
+}
