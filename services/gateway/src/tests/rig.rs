@@ -19,7 +19,7 @@ pub struct Rig {
     pub http: SocketAddr,
     pub grpc: SocketAddr,
     internal: SocketAddr,
-    coordinator: Coordinator,
+    pub coordinator: Coordinator,
     _gateway: JoinSet<Result<(), crate::StartError>>,
 }
 

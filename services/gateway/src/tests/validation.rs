@@ -4,7 +4,9 @@ use baton_coordinator::Job;
 use serde_json::{Value, json};
 
 use super::checkpoint::*;
+use super::rig::Rig;
 use crate::error::Error;
+use crate::gateway::Gateway;
 use crate::http::body::{Route, parse};
 
 fn merged(mut body: Value, fields: Value) -> Value {
@@ -147,4 +149,12 @@ fn a_body_that_is_not_one_json_object_is_malformed() {
     for body in ["", "7", r#"{"prompt": "a""#, r#"{"prompt": "a"} x"#, &nested] {
         assert!(matches!(parse(Route::Completions, body.as_bytes()), Err(Error::Malformed(_))));
     }
+}
+
+#[tokio::test]
+async fn only_a_large_request_leaves_the_thread_that_streams() {
+    let gateway = Gateway::new(model(), Rig::start().await.coordinator.handle());
+    let thread = || std::thread::current().id();
+    assert_eq!(gateway.compute(1 << 10, move |_| Ok(thread())).await, Ok(thread()));
+    assert_ne!(gateway.compute(1 << 20, move |_| Ok(thread())).await.unwrap(), thread());
 }
