@@ -14,10 +14,19 @@ const DEFAULT_INTERNAL: &str = "127.0.0.1:50052";
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
-    /// What to log: a level, or `target=level` pairs
-    #[arg(long, global = true, env = "BATON_LOG", value_name = "FILTER", default_value = "warn")]
-    #[arg(display_order = 100)]
-    pub log: String,
+    /// What to log: a level, or `target=level` pairs [default: warn for `up`, else info]
+    #[arg(long, global = true, env = "BATON_LOG", value_name = "FILTER", display_order = 100)]
+    log: Option<String>,
+}
+
+impl Cli {
+    pub fn log_filter(&self) -> String {
+        let default = match self.command {
+            Command::Coordinator(_) | Command::Worker(_) => "error,baton=info",
+            _ => "error,baton=warn",
+        };
+        self.log.as_deref().unwrap_or(default).into()
+    }
 }
 
 #[derive(Subcommand)]

@@ -1,10 +1,12 @@
 //! Which device each of a machine's workers takes, and the engine that runs on it.
 
+use std::panic::resume_unwind;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use baton_cpu::Cpu;
-use baton_model::{Checkpoint, Engine};
+use baton_cuda::Cuda;
+use baton_model::{Backend, Checkpoint, Config, Engine, Error};
 use clap::ValueEnum;
 
 /// What the user asks for.
@@ -12,15 +14,29 @@ use clap::ValueEnum;
 pub enum Choice {
     /// Hopper GPUs if there are any, else the CPU
     Auto,
+    /// The CPU
     Cpu,
+    /// Hopper GPUs, or an error
     Cuda,
 }
 
 impl Choice {
-    /// How many GPUs there are to use. Zero means the CPU.
-    pub fn gpus(self) -> Result<u32> {
-        anyhow::ensure!(self != Self::Cuda, "this build has no CUDA back end");
-        Ok(0)
+    /// How many GPUs there are to use. Zero means the CPU. If that is in spite of a GPU,
+    /// `passed_over` is told why.
+    pub fn gpus(self, passed_over: impl FnOnce(Error)) -> Result<u32> {
+        if self == Self::Cpu {
+            return Ok(0);
+        }
+        match baton_cuda::devices() {
+            Ok(count) => Ok(count as u32),
+            Err(reason) if self == Self::Cuda => Err(reason).context("--device cuda"),
+            Err(reason) => {
+                if baton_cuda::has_gpu() {
+                    passed_over(reason);
+                }
+                Ok(0)
+            }
+        }
     }
 }
 
@@ -47,9 +63,25 @@ impl Seat {
         folder: &Path,
         progress: &mut dyn FnMut(u64, u64),
     ) -> Result<Box<dyn Engine>> {
-        let checkpoint = Checkpoint::open(folder)?;
-        Ok(baton_model::load(&checkpoint, Cpu::new(checkpoint.config(), self.sharers)?, progress)?)
+        let config = Config::read(folder)?;
+        match self.gpu {
+            Some(gpu) => load(folder, || Cuda::new(&config, gpu, self.sharers), progress),
+            None => load(folder, || Cpu::new(&config, self.sharers), progress),
+        }
     }
+}
+
+/// Reads the shards' headers while the back end starts, as both can take a good part of a second.
+fn load<B: Backend + 'static>(
+    folder: &Path,
+    start: impl FnOnce() -> baton_model::Result<B>,
+    progress: &mut dyn FnMut(u64, u64),
+) -> Result<Box<dyn Engine>> {
+    let (backend, checkpoint) = std::thread::scope(|scope| {
+        let opening = scope.spawn(|| Checkpoint::open(folder));
+        (start(), opening.join().unwrap_or_else(|panic| resume_unwind(panic)))
+    });
+    Ok(baton_model::load(&checkpoint?, backend?, progress)?)
 }
 
 #[cfg(test)]

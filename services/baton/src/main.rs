@@ -28,11 +28,12 @@ fn main() -> ExitCode {
 }
 
 fn run(cli: Cli) -> Result<()> {
-    terminal::start_logging(&cli.log)?;
+    let log = cli.log_filter();
+    terminal::start_logging(&log)?;
     let runtime = tokio::runtime::Runtime::new()?;
     let result = runtime.block_on(async {
         match cli.command {
-            Command::Up(options) => up::run(options, &cli.log).await,
+            Command::Up(options) => up::run(options, &log).await,
             Command::Coordinator(options) => until_signal(coordinator::run(options)).await,
             Command::Worker(options) => until_signal(worker::run(options)).await,
             Command::Chat(options) => chat::run(options).await,

@@ -23,7 +23,8 @@ const HEADINGS: [&str; 10] = [
 
 pub fn run(options: &cli::Status) -> Result<()> {
     let request = ureq::get(format!("{}/v1/cluster", cli::url(&options.http)));
-    let request = request.config().timeout_global(Some(Duration::from_secs(10))).build();
+    let request =
+        request.config().proxy(None).timeout_global(Some(Duration::from_secs(10))).build();
     let status = request.call().and_then(|reply| reply.into_body().read_json());
     let status = status.with_context(|| format!("no cluster answers at {}", options.http))?;
     Ok(print(&status, &mut std::io::stdout())?)

@@ -17,7 +17,8 @@ pub async fn run(options: Worker) -> Result<()> {
     } else {
         terminal::say(format_args!("Joining the coordinator at {coordinator}"));
     }
-    let seat = Seat::of(local_index, local_workers, device.gpus()?);
+    let gpus = device.gpus(|reason| terminal::say(format_args!("using the CPU: {reason}")))?;
+    let seat = Seat::of(local_index, local_workers, gpus);
 
     let load = move |model: &str, report: Progress| {
         let folder = Source::parse(model)?.fetch(Part::Weights)?;

@@ -30,7 +30,7 @@ async fn serve(options: &Up, ports: Ports, workers: &mut Workers) -> Result<()> 
     let (asked, device) = (options.groups, options.device);
     workers.grow_to(asked.unwrap_or(1))?;
     let groups =
-        spawn_blocking(move || asked.map_or_else(|| device.gpus().map(|gpus| gpus.max(1)), Ok));
+        spawn_blocking(move || asked.map_or_else(|| device.gpus(drop).map(|gpus| gpus.max(1)), Ok));
     let mut front = workers.all_live(Front::start(&options.cluster, ports, Part::Weights)).await?;
     let groups = groups.await??;
     workers.grow_to(groups)?;

@@ -1,0 +1,24 @@
+//! Whole clusters as real processes. `golden` downloads two real models; the rest use seeded ones.
+//!
+//! To run these where there is no Cargo, copy this executable and `baton`, and set `BATON_BIN`.
+
+mod bad_input;
+mod by_hand;
+mod calls;
+mod clients;
+mod download;
+mod golden;
+mod gpu;
+mod invariance;
+mod lifecycle;
+
+use baton_tests::random_ids;
+use serde_json::{Value, json};
+
+/// A greedy request of exactly these sizes, with log-probabilities. Other seeds share no prefix.
+fn greedy(seed: u64, prompt: usize, output: usize) -> Value {
+    json!({
+        "prompt": random_ids(seed, prompt), "max_tokens": output,
+        "temperature": 0, "ignore_eos": true, "logprobs": 1,
+    })
+}
