@@ -11,6 +11,7 @@ use baton_cpu::Cpu;
 use baton_model::{
     Checkpoint, Chunk, Engine, Input, Page, Pick, Read, Result, Row, Sampling, Step,
 };
+use pulp::{Arch, Simd, WithSimd};
 use rayon::prelude::*;
 
 fn main() -> Result<()> {
@@ -52,18 +53,25 @@ fn main() -> Result<()> {
 /// Bytes a second that all cores read from a buffer far larger than the caches, at best.
 fn bandwidth() -> f64 {
     let words = vec![1u64; 1 << 27];
-    let sum = |part: &[u64]| {
-        pulp::Arch::new().dispatch(
-            #[inline(always)]
-            || part.iter().fold(0, |all, word| all ^ word),
-        )
-    };
+    let sum = |part| Arch::new().dispatch(Sum(part));
     let pass = |_| {
         let start = Instant::now();
         black_box(words.par_chunks(1 << 20).map(sum).max());
         size_of_val(&*words) as f64 / start.elapsed().as_secs_f64()
     };
     (0..30).map(pass).fold(0.0, f64::max)
+}
+
+/// Reads words with the widest vectors that the machine has.
+struct Sum<'a>(&'a [u64]);
+
+impl WithSimd for Sum<'_> {
+    type Output = u64;
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, _: S) -> u64 {
+        self.0.iter().fold(0, |sum, &word| sum.wrapping_add(word))
+    }
 }
 
 /// Seconds for one step of random tokens.

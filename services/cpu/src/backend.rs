@@ -122,7 +122,7 @@ impl Backend for Cpu {
                 step_tokens: 256,
                 step_reads: 64,
             },
-            mixed_step_tokens: 128,
+            mixed_step_tokens: 64,
             depth: 1,
         }
     }

@@ -121,8 +121,9 @@ impl Attend<'_> {
 }
 
 /// `sums[n][v] += factors[n][i] * (the vector at columns[v][i * stride])`, for each `i` in order.
-/// Fetches from `ahead` with the same stride meanwhile.
+/// Fetches from `ahead` with the same stride meanwhile. Bounds are checked once, before the loop.
 #[inline(always)]
+#[expect(unsafe_code)]
 fn accumulate<S: Simd, const N: usize>(
     simd: S,
     sums: &mut [[S::f32s; VECTORS]; N],
@@ -131,15 +132,20 @@ fn accumulate<S: Simd, const N: usize>(
     stride: usize,
     ahead: [*const f32; VECTORS],
 ) {
-    for i in 0..factors[0].len() {
+    let len = factors[0].len();
+    assert!(len > 0 && factors.iter().all(|factors| factors.len() == len));
+    assert!(columns.iter().all(|column| column.len() >= (len - 1) * stride + S::F32_LANES));
+    for i in 0..len {
         let mut vectors = [simd.splat_f32s(0.0); VECTORS];
         for v in 0..VECTORS {
-            let floats = &columns[v][i * stride..][..S::F32_LANES];
-            vectors[v] = bytemuck::pod_read_unaligned(bytemuck::cast_slice(floats));
+            // SAFETY: each column holds a vector at every `i * stride`, as checked above.
+            vectors[v] =
+                unsafe { columns[v].as_ptr().add(i * stride).cast::<S::f32s>().read_unaligned() };
             prefetch(ahead[v].wrapping_add(i * stride));
         }
         for n in 0..N {
-            let factor = simd.splat_f32s(factors[n][i]);
+            // SAFETY: every row of factors holds `len`, as checked above.
+            let factor = simd.splat_f32s(unsafe { *factors[n].get_unchecked(i) });
             for v in 0..VECTORS {
                 sums[n][v] = simd.mul_add_e_f32s(factor, vectors[v], sums[n][v]);
             }

@@ -8,8 +8,14 @@ use crate::buffer::LINE;
 /// Compiles a body once for each instruction set, and runs the best.
 macro_rules! vectorized {
     ($($body:tt)*) => {
-        pulp::Arch::new().dispatch(#[inline(always)] || { $($body)* })
+        dispatch(#[inline(always)] || { $($body)* })
     };
+}
+
+/// The `FnOnce` bound matters: any other closure is called through a shim that is not inlined.
+#[inline(always)]
+fn dispatch<T>(body: impl FnOnce() -> T) -> T {
+    pulp::Arch::new().dispatch(body)
 }
 
 /// Scales `row` to a root mean square of one, then by `weight`.

@@ -72,7 +72,8 @@ impl Multiply<'_> {
     #[inline(always)]
     fn run<S: Simd, F: Format>(mut self, simd: S) {
         let tokens = self.picked.len();
-        let passes = tokens.div_ceil(if S::REGISTER_COUNT >= 32 { 6 } else { 2 });
+        // The most whose sums stay in registers beside the weights, both stored and widened.
+        let passes = tokens.div_ceil(if S::REGISTER_COUNT >= 32 { 5 } else { 2 });
         for pass in 0..passes {
             let first = tokens * pass / passes;
             match tokens * (pass + 1) / passes - first {
@@ -81,7 +82,6 @@ impl Multiply<'_> {
                 3 if S::REGISTER_COUNT >= 32 => self.pass::<S, F, 3>(simd, first, pass, passes),
                 4 if S::REGISTER_COUNT >= 32 => self.pass::<S, F, 4>(simd, first, pass, passes),
                 5 if S::REGISTER_COUNT >= 32 => self.pass::<S, F, 5>(simd, first, pass, passes),
-                6 if S::REGISTER_COUNT >= 32 => self.pass::<S, F, 6>(simd, first, pass, passes),
                 _ => unreachable!("a pass fits the registers"),
             }
         }
@@ -115,12 +115,10 @@ impl Multiply<'_> {
                 Some(beyond) => next.wrapping_add(beyond),
                 None => bytes.as_ptr().wrapping_add(lead + row * row_pace),
             };
-            let sums = Tile { weights, scales, inputs, ahead, pace }.sums::<S, F>(simd);
-            for (token, sums) in sums.iter().enumerate() {
-                let out = &mut self.out[(first + token) * BLOCK_ROWS + row..][..TILE_ROWS];
-                for offset in 0..TILE_ROWS {
-                    out[offset] = simd.reduce_sum_f32s(sums[offset]);
-                }
+            let products = Tile { weights, scales, inputs, ahead, pace }.products::<S, F>(simd);
+            for (token, products) in products.iter().enumerate() {
+                self.out[(first + token) * BLOCK_ROWS + row..][..TILE_ROWS]
+                    .copy_from_slice(products);
             }
         }
     }

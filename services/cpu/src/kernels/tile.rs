@@ -1,7 +1,7 @@
 //! The innermost product: a few weight rows by a few tokens, summed in registers.
 //!
-//! Each result is one vector summed along the channels in a fixed order, whatever the tile's size,
-//! so it cannot depend on its neighbours.
+//! Each result is one vector summed along the channels and then across its lanes, in orders that
+//! are the same in a tile of any size, so it cannot depend on its neighbours.
 
 use pulp::Simd;
 
@@ -24,12 +24,12 @@ pub struct Tile<'a, const TOKENS: usize> {
 }
 
 impl<const TOKENS: usize> Tile<'_, TOKENS> {
-    /// For each token and row, a vector whose lanes add up to their product.
+    /// For each token and row, their product.
     ///
     /// Bounds are checked once, before the loop: checks inside it push the sums out of registers.
     #[inline(always)]
     #[expect(unsafe_code)]
-    pub fn sums<S: Simd, F: Format>(mut self, simd: S) -> [[S::f32s; TILE_ROWS]; TOKENS] {
+    pub fn products<S: Simd, F: Format>(mut self, simd: S) -> [[f32; TILE_ROWS]; TOKENS] {
         let (size, bytes) = (size_of::<S::u32s>(), self.weights[0].len());
         let (whole, steps) = (bytes / size, bytes.div_ceil(size));
         assert!(self.weights.iter().all(|row| row.len() == bytes));
@@ -55,7 +55,13 @@ impl<const TOKENS: usize> Tile<'_, TOKENS> {
             // SAFETY: `step < steps`, for which the inputs were checked.
             unsafe { self.add::<S, F>(simd, &mut sums, words, step) };
         }
-        sums
+        let mut products = [[0.0; TILE_ROWS]; TOKENS];
+        for (products, sums) in products.iter_mut().zip(&sums) {
+            for row in 0..TILE_ROWS {
+                products[row] = simd.reduce_sum_f32s(sums[row]);
+            }
+        }
+        products
     }
 
     /// Adds the products of the `step`th vector of each row.
