@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::net::SocketAddr;
+use std::path::PathBuf;
 
 use anyhow::{Context, Error, Result, anyhow};
 use baton_coordinator::{Coordinator, Settings, Status};
@@ -16,7 +17,8 @@ use crate::source::{Part, Source};
 pub async fn run(options: cli::Coordinator) -> Result<()> {
     let ports = Ports::bind(&options.cluster, &options.internal).await?;
     let addresses = ports.addresses;
-    let mut front = Front::start(&options.cluster, ports, Part::Text).await?;
+    let fetched = Fetched::new(&options.cluster, Part::Text).await?;
+    let mut front = Front::start(&options.cluster, ports, fetched).await?;
     let (model, internal) = (front.status().borrow().model.clone(), addresses.internal);
     println!("Waiting for workers\n  Model     {model}\n{addresses}\n");
     println!("Start one with `baton worker --coordinator {internal}`.");
@@ -64,6 +66,19 @@ impl Ports {
     }
 }
 
+/// A model whose files are on this machine.
+pub struct Fetched {
+    source: Source,
+    folder: PathBuf,
+}
+
+impl Fetched {
+    pub async fn new(options: &Cluster, part: Part) -> Result<Self> {
+        let source = Source::parse(&options.model)?;
+        spawn_blocking(move || Ok(Self { folder: source.fetch(part)?, source })).await?
+    }
+}
+
 /// All of a cluster but its workers.
 pub struct Front {
     coordinator: Coordinator,
@@ -71,9 +86,9 @@ pub struct Front {
 }
 
 impl Front {
-    /// Fetches `part` of the model and starts to answer on all three ports.
-    pub async fn start(options: &Cluster, ports: Ports, part: Part) -> Result<Self> {
-        let source = Source::parse(&options.model)?;
+    /// Starts to answer on all three ports.
+    pub async fn start(options: &Cluster, ports: Ports, model: Fetched) -> Result<Self> {
+        let Fetched { source, folder } = model;
         let name = options.served_name.as_ref().unwrap_or(&options.model).clone();
         let settings = Settings {
             model: name.clone(),
@@ -84,7 +99,6 @@ impl Front {
             queue: options.max_queue,
             secret: options.secret.clone(),
         };
-        let folder = spawn_blocking(move || source.fetch(part)).await??;
         // First, so that workers load their weights while the tokenizer is built.
         let coordinator = Coordinator::start(settings, ports.internal)?;
         let model = spawn_blocking(move || Model::load(&folder, name)).await??;

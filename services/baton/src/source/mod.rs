@@ -29,7 +29,6 @@ pub enum Part {
 }
 
 /// Where a checkpoint comes from.
-#[derive(Clone)]
 pub enum Source {
     /// An absolute path.
     Folder(String),

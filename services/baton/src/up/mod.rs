@@ -10,7 +10,7 @@ use baton_coordinator::Status;
 use tokio::task::spawn_blocking;
 
 use crate::cli::{DEFAULT_GRPC, Up};
-use crate::coordinator::{Addresses, Front, Ports};
+use crate::coordinator::{Addresses, Fetched, Front, Ports};
 use crate::source::Part;
 use crate::{terminal, until_signal};
 use workers::Workers;
@@ -25,14 +25,16 @@ pub async fn run(options: Up, log: &str) -> Result<()> {
 
 async fn serve(options: &Up, ports: Ports, workers: &mut Workers) -> Result<()> {
     let (began, addresses) = (Instant::now(), ports.addresses);
-    // There is at least one worker however many GPUs there are, so it wakes its device while they
-    // are counted and the model is fetched.
-    let (asked, device) = (options.groups, options.device);
-    workers.grow_to(asked.unwrap_or(1))?;
-    let groups =
-        spawn_blocking(move || asked.map_or_else(|| device.gpus(drop).map(|gpus| gpus.max(1)), Ok));
-    let mut front = workers.all_live(Front::start(&options.cluster, ports, Part::Weights)).await?;
-    let groups = groups.await??;
+    let device = options.device;
+    let count_gpus = async { spawn_blocking(move || device.gpus(drop)).await? };
+    let start = async {
+        let fetched = Fetched::new(&options.cluster, Part::Weights).await?;
+        // There is a first worker however many GPUs there are, so it need not wait for the count.
+        workers.grow_to(options.groups.unwrap_or(1))?;
+        Front::start(&options.cluster, ports, fetched).await
+    };
+    let (gpus, mut front) = tokio::try_join!(count_gpus, start)?;
+    let groups = options.groups.unwrap_or(gpus.max(1));
     workers.grow_to(groups)?;
 
     let status = workers.all_live(progress::until_ready(front.status(), groups)).await?;
@@ -51,7 +53,7 @@ async fn serve(options: &Up, ports: Ports, workers: &mut Workers) -> Result<()> 
 
 fn welcome(status: &Status, addresses: Addresses, began: Instant) -> String {
     let Status { model, workers, serving, .. } = status;
-    let (count, device) = (workers.len(), &workers[0].device);
+    let (count, device) = (workers.len(), workers.first().map_or("", |first| &first.device));
     let context = serving.map_or(0, |serving| serving.context);
     let seconds = began.elapsed().as_secs_f32();
     let Addresses { http, grpc, .. } = addresses;
