@@ -21,7 +21,7 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --create-home --uid 10001 baton \
     && install --directory --owner baton /home/baton/.cache
-COPY --from=nvrtc /nvrtc/nvidia/cu13/lib/ /usr/local/lib/
+COPY --from=nvrtc /nvrtc/nvidia/cu13/lib/libnvrtc.so.13 /nvrtc/nvidia/cu13/lib/libnvrtc-builtins.so.13.0 /usr/local/lib/
 RUN ldconfig
 COPY --from=build /src/target/release/baton /usr/local/bin/baton
 USER 10001
