@@ -5,12 +5,12 @@ use baton_model::{Dtype, SCALE_BLOCK, Weight};
 use pulp::{Simd, WithSimd};
 
 use super::format::{Bf16, Format, Fp8};
-use super::tile::{TILE_ROWS, Tile};
+use super::tile::Tile;
 
 /// Weight rows in a block: few enough to stay in the second-level cache while tokens pass over.
 pub const BLOCK_ROWS: usize = 64;
 /// How far ahead weights are fetched when each is used only once.
-const STREAM_LEAD: usize = 4096;
+const STREAM_LEAD: usize = 8192;
 
 /// Rows `first..first + BLOCK_ROWS` of a weight, or as many as there are.
 #[derive(Clone, Copy)]
@@ -68,27 +68,41 @@ impl WithSimd for Multiply<'_> {
 }
 
 impl Multiply<'_> {
-    /// Passes over the block once for each few tokens.
     #[inline(always)]
     fn run<S: Simd, F: Format>(mut self, simd: S) {
-        let tokens = self.picked.len();
-        // The most whose sums stay in registers beside the weights, both stored and widened.
-        let passes = tokens.div_ceil(if S::REGISTER_COUNT >= 32 { 5 } else { 2 });
+        // Memory is fastest read in one straight line, so with little arithmetic a tile is one row.
+        // That needs wide vectors, or its single chain of additions is slower than the memory.
+        let straight = size_of::<S::u32s>() / F::PHASES >= 32;
+        match self.picked.len() {
+            1 if straight => self.pass::<S, F, 1, 1>(simd, 0, 0, 1),
+            2 if straight => self.pass::<S, F, 1, 2>(simd, 0, 0, 1),
+            3 if straight => self.pass::<S, F, 1, 3>(simd, 0, 0, 1),
+            4 if straight => self.pass::<S, F, 1, 4>(simd, 0, 0, 1),
+            _ => self.passes::<S, F>(simd),
+        }
+    }
+
+    /// Passes over the block once for each few tokens: the most whose sums stay in registers
+    /// beside four rows' weights.
+    #[inline(always)]
+    fn passes<S: Simd, F: Format>(&mut self, simd: S) {
+        let (tokens, roomy) = (self.picked.len(), S::REGISTER_COUNT >= 32);
+        let passes = tokens.div_ceil(if roomy { 5 } else { 2 });
         for pass in 0..passes {
             let first = tokens * pass / passes;
             match tokens * (pass + 1) / passes - first {
-                1 => self.pass::<S, F, 1>(simd, first, pass, passes),
-                2 => self.pass::<S, F, 2>(simd, first, pass, passes),
-                3 if S::REGISTER_COUNT >= 32 => self.pass::<S, F, 3>(simd, first, pass, passes),
-                4 if S::REGISTER_COUNT >= 32 => self.pass::<S, F, 4>(simd, first, pass, passes),
-                5 if S::REGISTER_COUNT >= 32 => self.pass::<S, F, 5>(simd, first, pass, passes),
+                1 => self.pass::<S, F, 4, 1>(simd, first, pass, passes),
+                2 => self.pass::<S, F, 4, 2>(simd, first, pass, passes),
+                3 if roomy => self.pass::<S, F, 4, 3>(simd, first, pass, passes),
+                4 if roomy => self.pass::<S, F, 4, 4>(simd, first, pass, passes),
+                5 if roomy => self.pass::<S, F, 4, 5>(simd, first, pass, passes),
                 _ => unreachable!("a pass fits the registers"),
             }
         }
     }
 
     #[inline(always)]
-    fn pass<S: Simd, F: Format, const TOKENS: usize>(
+    fn pass<S: Simd, F: Format, const ROWS: usize, const TOKENS: usize>(
         &mut self,
         simd: S,
         first: usize,
@@ -102,12 +116,15 @@ impl Multiply<'_> {
             *input = &self.inputs[row as usize * self.stride..][..self.stride];
         }
         // Fetching runs at an even pace through all the passes, so memory and arithmetic overlap.
-        let lead =
-            if passes == 1 { STREAM_LEAD } else { bytes.len() + pass * bytes.len() / passes };
+        let lead = if passes == 1 {
+            STREAM_LEAD + (ROWS - 1) * row_bytes
+        } else {
+            bytes.len() + pass * bytes.len() / passes
+        };
         let (row_pace, pace) = (row_bytes / passes, size_of::<S::u32s>() / passes);
         let (scales, next) = (self.block.scales(), self.next.bytes().as_ptr());
-        for row in (0..rows).step_by(TILE_ROWS) {
-            let mut weights: [&[u8]; TILE_ROWS] = [&[]; TILE_ROWS];
+        for row in (0..rows).step_by(ROWS) {
+            let mut weights: [&[u8]; ROWS] = [&[]; ROWS];
             for (offset, weight) in weights.iter_mut().enumerate() {
                 *weight = &bytes[(row + offset).min(rows - 1) * row_bytes..][..row_bytes];
             }
@@ -117,8 +134,7 @@ impl Multiply<'_> {
             };
             let products = Tile { weights, scales, inputs, ahead, pace }.products::<S, F>(simd);
             for (token, products) in products.iter().enumerate() {
-                self.out[(first + token) * BLOCK_ROWS + row..][..TILE_ROWS]
-                    .copy_from_slice(products);
+                self.out[(first + token) * BLOCK_ROWS + row..][..ROWS].copy_from_slice(products);
             }
         }
     }
