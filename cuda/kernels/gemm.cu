@@ -13,6 +13,15 @@ constexpr int TILE_ROWS = 128, MULTIPLIERS = 256, THREADS = 384;
 // Row tiles that run side by side, so that they read each weight from memory once.
 constexpr int BAND = 16;
 
+#ifndef NOROWS
+#define NOROWS 0
+#endif
+#ifndef NOSCALES
+#define NOSCALES 0
+#endif
+#ifndef NOSTORE
+#define NOSTORE 0
+#endif
 enum Sink { STORE_BF16, STORE_F32, GATE };
 
 struct Arguments : Launch {
@@ -84,9 +93,16 @@ DEVICE Assignment assignment(const Arguments& a, const Work& work, int row) {
     return a.lists.entries[work.expert * a.lists.capacity + work.first_row + row];
 }
 
-// Experts gate a token's row, and then project the row that they made for it.
-DEVICE u32 input_row(const Arguments& a, const Work& work, int row) {
-    return (u32)assignment(a, work, row).index / (ROUTED && SINK == GATE ? TOP_K : 1);
+// Where a tile's row starts in the input, in blocks. Experts gate a token's row, and then project
+// the row that they made for it.
+DEVICE u32 input_block(const Arguments& a, const Work& work, int row) {
+    return (u32)assignment(a, work, row).index / (ROUTED && SINK == GATE ? TOP_K : 1) * a.depth + work.first_block;
+}
+
+// Each pointer keeps registers of its own. Copies that shared some would wait for one another.
+template <class T, int N>
+DEVICE void advance(T* (&pointers)[N], int step) {
+    UNROLL for (int i = 0; i < N; i++) asm volatile("add.u64 %0, %0, %1;" : "+l"(pointers[i]) : "l"(step * sizeof(T)));
 }
 
 template <int WIDTH, int STAGES>
@@ -138,15 +154,15 @@ struct Pipeline {
         Ring ring;
         int lane = threadIdx.x % 32;
         schedule.each<OUTPUT_WIDTH>(a, [&](const Work& work) {
-            u32 rows[TILE_ROWS / 32];
-            UNROLL for (int i = 0; i < TILE_ROWS / 32; i++) rows[i] = input_row(a, work, lane + 32 * i) * a.depth;
-            const float* panel = a.weights.scales + first_block(a, work, lane);
-            fill(ring, work, [&](int slot, int block) {
+            const float* rows[TILE_ROWS / 32];
+            UNROLL for (int i = 0; i < TILE_ROWS / 32; i++) rows[i] = a.input.scales + input_block(a, work, lane + 32 * i);
+            const float* panel = a.weights.scales + first_block(a, work, lane) + work.first_block;
+            fill(ring, work, [&](int slot, int) {
                 UNROLL for (int i = 0; i < TILE_ROWS / 32; i++)
-                    if (lane + 32 * i < work.rows)
-                        copy_4(shared_address(&input_scales[slot][lane + 32 * i]), a.input.scales + (rows[i] + block));
-                if (lane < PANELS) copy_4(shared_address(&weight_scales[slot][lane]), panel + block);
+                    if (!(NOSCALES && !ROUTED) && lane + 32 * i < work.rows) copy_4(shared_address(&input_scales[slot][lane + 32 * i]), rows[i]);
+                if (lane < PANELS) copy_4(shared_address(&weight_scales[slot][lane]), panel);
                 full[slot].arrive_after_copies();
+                advance(rows, 1), panel++;
             });
         });
         await_copies();
@@ -157,14 +173,16 @@ struct Pipeline {
         Ring ring;
         int line = threadIdx.x % 64 / 8, piece = threadIdx.x % 8;
         schedule.each<OUTPUT_WIDTH>(a, [&](const Work& work) {
-            u32 rows[TILE_ROWS / 8];
-            UNROLL for (int i = 0; i < TILE_ROWS / 8; i++) rows[i] = input_row(a, work, line + 8 * i) * a.depth;
-            fill(ring, work, [&](int slot, int block) {
-                const u8* from = a.input.values + piece * 16;
+            const u8* rows[TILE_ROWS / 8];
+            UNROLL for (int i = 0; i < TILE_ROWS / 8; i++)
+                rows[i] = a.input.values + (u64)input_block(a, work, line + 8 * i) * LINE + piece * 16;
+            int left = work.rows - line;
+            fill(ring, work, [&](int slot, int) {
                 u32 to = stage(slot) + swizzled(line, piece);
                 UNROLL for (int i = 0; i < TILE_ROWS / 8; i++)
-                    if (8 * i < work.rows - line) copy_16(to + 8 * i * LINE, from + (u64)(rows[i] + block) * LINE);
+                    if (!(NOROWS && FP8 && !ROUTED) && 8 * i < left) copy_16(to + 8 * i * LINE, rows[i]);
                 full[slot].arrive_after_copies();
+                advance(rows, LINE);
             });
         });
         await_copies();
@@ -236,7 +254,7 @@ struct Pipeline {
                 full[ring.slot].wait(ring.lap);
                 add_block(sum, ring.slot, warpgroup);
             }
-            store(a, work, sum, to);
+            if (!NOSTORE || a.parts == 77) store(a, work, sum, to);
         });
     }
 };

@@ -75,10 +75,10 @@ template <int TOKENS>
 struct Product {
     static constexpr int ROWS = COMBINES ? TOKENS * TOP_K : TOKENS;
     // Tiles whose warps' sums are kept before they are added up.
-    static constexpr int BATCH = TOKENS < 4 ? 8 / TOKENS : 2;
+    static constexpr int BATCH = SINK == ADD ? 1 : TOKENS < 4 ? 8 / TOKENS : 2;
 
     Barrier landed[WARPS][MAX_SLOTS];
-    alignas(16) float weight_scales[WARPS][MAX_SLOTS][4];
+    float weight_scales[WARPS][MAX_SLOTS];
     float input_scales[ROWS][SPANS], squares[TOKENS][SPANS];
     float sums[BATCH][WARPS][TOKENS][TILE_ROWS];
     Routing<ROUTED ? TOKENS : 1> routing;
@@ -95,10 +95,10 @@ struct Product {
         return {ROUTED ? routing.experts[item / across] : 0, column / 128 * 256 + tile % 2 * 128 + column % 128, column};
     }
 
-    DEVICE u8* staged(const Arguments& a) const { return dynamic_shared() + WARPS * a.slots * UNIT; }
+    DEVICE u8* staged(const Arguments& a) const { return dynamic_shared<LINE>() + WARPS * a.slots * UNIT; }
 
     DEVICE u32 unit_address(const Arguments& a, int slot) const {
-        return shared_address(dynamic_shared()) + (threadIdx.x / 32 * a.slots + slot) * UNIT;
+        return shared_address(dynamic_shared<LINE>()) + (threadIdx.x / 32 * a.slots + slot) * UNIT;
     }
 
     // One lane calls it.
@@ -107,9 +107,9 @@ struct Product {
         int expert = COMBINES ? routing.experts[unit / DEPTH] : at.expert, warp = threadIdx.x / 32;
         u64 block = (expert * a.weights.panels + at.row / BLOCK_LINES) * DEPTH + unit % DEPTH;
         Barrier& barrier = landed[warp][slot];
-        barrier.expect(UNIT + (FP8 ? 16 : 0));
+        barrier.expect(UNIT);
         copy_bulk(unit_address(a, slot), a.weights.blocks + block * BLOCK + at.row % BLOCK_LINES * LINE, UNIT, barrier, read_once());
-        if (FP8) copy_bulk(shared_address(weight_scales[warp][slot]), a.weights.scales + (block & ~3ull), 16, barrier, read_once());
+        if (FP8) copy_4(shared_address(&weight_scales[warp][slot]), a.weights.scales + block), barrier.arrive_after_copies();
     }
 
     // Brings the activations into shared memory, each 32 channels in the order that `multiply` reads.
@@ -151,13 +151,12 @@ struct Product {
     }
 
     // Adds a unit's products to `sum`: rows lane / 4 and 8 below, tokens 2 (lane % 4) and the next.
-    DEVICE void multiply(const Arguments& a, float (&sum)[4], u32 unit, int slot, int first_scale) {
-        int lane = threadIdx.x % 32, token = lane / 4, block = unit % DEPTH, row = token % TOKENS;
+    DEVICE void multiply(const Arguments& a, float (&sum)[4], u32 unit, int slot) {
+        int lane = threadIdx.x % 32, token = lane / 4 % TOKENS, block = unit % DEPTH, row = token;
         bool routed = true;
         if (COMBINES) {
             int expert = routing.experts[unit / DEPTH], picked = routing.slot[expert][token];
             routed = picked >= 0, row = routed ? token * TOP_K + picked : 0;
-            first_scale += expert * (int)a.weights.panels * DEPTH;
         }
         const uint4* x = (const uint4*)(staged(a) + row * STAGED_ROW + block * UNIT_CHANNELS * 2) + lane % 4;
         uint4 b[UNIT_CHANNELS / 32];
@@ -168,14 +167,19 @@ struct Product {
             load_matrices(w, unit_address(a, slot) + swizzled(lane % 16, 2 * i + lane / 16));
             if constexpr (FP8) {
                 u32 wide[2][4];
-                UNROLL for (int j = 0; j < 4; j++) widen_fp8(w[j], wide[j / 2][j % 2], wide[j / 2][j % 2 + 2]);
+                UNROLL for (int j = 0; j < 4; j++)
+#ifdef NOCVT
+ wide[j / 2][j % 2] = wide[j / 2][j % 2 + 2] = w[j] & 0x8fff8fff;
+#else
+ widen_fp8(w[j], wide[j / 2][j % 2], wide[j / 2][j % 2 + 2]);
+#endif
                 mma_f16(part[0], wide[0], b[i].x, b[i].y);
                 mma_f16(part[1], wide[1], b[i].z, b[i].w);
             } else {
                 mma_bf16(part[i % 2], w, i % 2 ? b[i / 2].z : b[i / 2].x, i % 2 ? b[i / 2].w : b[i / 2].y);
             }
         }
-        float own = FP8 ? input_scales[row][block] * weight_scales[threadIdx.x / 32][slot][(first_scale + block) & 3] : 1;
+        float own = FP8 ? input_scales[row][block] * weight_scales[threadIdx.x / 32][slot] : 1;
         UNROLL for (int i = 0; i < (TOKENS == 1 ? 1 : 2); i++) {
             float scale = TOKENS == 1 ? own : __shfl_sync(ALL_LANES, routed ? own : 0, lane % 4 * 8 + 4 * i);
             if (COMBINES && scale == 0) continue;
@@ -213,20 +217,32 @@ struct Product {
     }
 };
 
+#ifdef FINE
+#define PROBE_INIT u32 pr[9]
+#define PROBE(i) pr[i] = clock()
+#define PROBE_END PROBE(8); if (blockIdx.x == 5 && threadIdx.x == 0 && ((u64)a.started & 511) / 8 % 9 == 1) printf("FINE T%d sink%d K%d: init %d choose %d fetch %d wait %d stage %d loop %d sync %d finish %d\n", TOKENS, SINK, CHANNELS, pr[1]-pr[0], pr[2]-pr[1], pr[3]-pr[2], pr[4]-pr[3], pr[5]-pr[4], pr[6]-pr[5], pr[7]-pr[6], pr[8]-pr[7])
+#else
+#define PROBE_INIT
+#define PROBE(i)
+#define PROBE_END
+#endif
 template <int TOKENS>
 DEVICE void gemv(const Arguments& a) {
     using Shared = Product<TOKENS>;
     __shared__ Shared shared;
     constexpr bool CHOOSES = ROUTED && SINK == GATE;
     int warp = warp_index(), lane = threadIdx.x % 32, tokens = a.by_reads ? a.step->reads : a.step->tokens;
+    PROBE_INIT; PROBE(0);
     if (!CHOOSES) a.admit_next();
-    if (lane < MAX_SLOTS) shared.landed[warp][lane].init(1), publish_barriers();
+    if (lane < MAX_SLOTS) shared.landed[warp][lane].init(FP8 ? 2 : 1), publish_barriers();
     if (SINK != ADD && blockIdx.x == 0 && threadIdx.x == 0) prefetch(a.norm, CHANNELS * 4);
     __syncwarp();
     if (ROUTED) shared.routing.clear();
     // The experts' second product starts only when the router's logits are whole, and may read them at once.
     if (CHOOSES) a.await_inputs(), a.admit_next();
+    PROBE(1);
     if (ROUTED) shared.routing.choose(a.router_logits, tokens);
+    PROBE(2);
 
     int items = a.columns / TILE_ROWS * (CHOOSES ? shared.routing.picked() : 1);
     int tiles = div_ceil(items - blockIdx.x, gridDim.x) * TILES_PER_ITEM;
@@ -238,28 +254,33 @@ DEVICE void gemv(const Arguments& a) {
         if ((next_unit += WARPS) >= units) next_unit = warp, next_tile++;
     };
     ROLLED for (int slot = 0; slot < a.slots; slot++) fetch_next(slot);
+    PROBE(3);
     if (!CHOOSES) a.await_inputs();
+    PROBE(4);
     shared.stage(a, tokens);
     __syncthreads();
+    PROBE(5);
 
     Ring ring;
     ROLLED for (int tile = 0; tile < tiles; tile++) {
-        auto at = shared.place(a, tile);
-        int first_scale = (at.expert * (int)a.weights.panels + at.row / BLOCK_LINES) * DEPTH, kept = tile % Shared::BATCH;
+        int kept = tile % Shared::BATCH;
         float sum[4] = {};
         ROLLED for (int unit = warp; unit < units; unit += WARPS, ring.advance(a.slots)) {
             shared.landed[warp][ring.slot].wait(ring.lap);
-            shared.multiply(a, sum, unit, ring.slot, first_scale);
+            shared.multiply(a, sum, unit, ring.slot);
             __syncwarp();
             fetch_next(ring.slot);
         }
         UNROLL for (int i = 0; i < 4; i++)
             if (int token = lane % 4 * 2 + i % 2; token < TOKENS) shared.sums[kept][warp][token][lane / 4 + i / 2 * 8] = sum[i];
         if (kept + 1 < Shared::BATCH && tile + 1 < tiles) continue;
+        PROBE(6);
         __syncthreads();
+        PROBE(7);
         shared.finish(a, tokens, tile - kept, kept + 1);
         if (tile + 1 < tiles) __syncthreads();
     }
+    PROBE_END;
 }
 
 KERNEL __launch_bounds__(WARPS * 32, 2) gemv_1(ARGUMENTS a) { gemv<1>(a); }

@@ -7,7 +7,10 @@
 #include "step.cuh"
 #include "wgmma.cuh"
 
-constexpr int ROWS = 128, KEYS = 128, STAGES = 2, MULTIPLIERS = 256, THREADS = 384;
+#ifndef PSTAGES
+#define PSTAGES 3
+#endif
+constexpr int ROWS = 128, KEYS = 128, STAGES = PSTAGES, MULTIPLIERS = 256, THREADS = 384;
 constexpr int SLAB = 128 * LINE, BUFFER = HEAD_BLOCKS * SLAB;
 constexpr float EXPONENT = ATTENTION_SCALE * LOG2_E;
 

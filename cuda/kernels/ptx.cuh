@@ -14,10 +14,11 @@ constexpr u32 ALL_LANES = 0xffffffff;
 
 DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
-// The block's dynamic shared memory from its first 1,024-byte boundary, where swizzling repeats.
+// The block's dynamic shared memory, aligned: by default to where swizzling repeats.
+template <int ALIGNMENT = 1024>
 DEVICE u8* dynamic_shared() {
     extern __shared__ u8 dynamic[];
-    return dynamic + (-shared_address(dynamic) & 1023);
+    return dynamic + (-shared_address(dynamic) & (ALIGNMENT - 1));
 }
 
 // The warp's index, in a form that the compiler knows to be the same in every lane.

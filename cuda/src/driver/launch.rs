@@ -10,6 +10,9 @@ use cudarc::driver::{CudaGraph, result, sys};
 
 use super::{Doing, Gpu};
 
+/// The most shared memory that each of two blocks on a multiprocessor can have.
+pub const HALF_SHARED: usize = 113 << 10;
+
 /// A kernel's one parameter: a C struct, written field by field.
 #[derive(Clone, Copy)]
 pub struct Arguments {
@@ -48,6 +51,9 @@ pub struct Grid {
     pub threads: usize,
     /// Dynamic shared memory for each block.
     pub shared_bytes: usize,
+    /// Whether to claim just over half of a multiprocessor's shared memory, so that no two blocks
+    /// share one. Blocks go wherever room comes free first, and two together take twice as long.
+    pub spread: bool,
 }
 
 /// A kernel on the GPU.
@@ -56,6 +62,7 @@ pub struct Function {
     module: sys::CUmodule,
     function: sys::CUfunction,
     argument_bytes: usize,
+    static_shared_bytes: usize,
 }
 
 // SAFETY: the handles belong to a context, which any thread may make current.
@@ -71,14 +78,20 @@ impl Function {
         // passed back to the driver came from it.
         let load = || unsafe {
             let module = result::module::load_data(cubin.as_ptr().cast())?;
-            let mut loaded =
-                Self { gpu: gpu.clone(), module, function: null_mut(), argument_bytes: 0 };
+            let mut loaded = Self {
+                gpu: gpu.clone(),
+                module,
+                function: null_mut(),
+                argument_bytes: 0,
+                static_shared_bytes: 0,
+            };
             loaded.function = result::module::get_function(module, name)?;
             let function = loaded.function;
             let fixed = result::function::get_function_attribute(
                 function,
                 CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,
             )?;
+            loaded.static_shared_bytes = fixed as usize;
             let set = |attribute, value| {
                 result::function::set_function_attribute(function, attribute, value)
             };
@@ -87,10 +100,7 @@ impl Function {
                 gpu.context().attribute(limit)? - fixed,
             )?;
             // Kernels can share a multiprocessor only if they split its memory alike.
-            set(
-                CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
-                crate::tune("CARVE", 100) as i32,
-            )?;
+            set(CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100)?;
             sys::cuFuncGetParamInfo(function, 0, &mut 0, &mut loaded.argument_bytes).result()?;
             Ok(loaded)
         };
@@ -112,6 +122,11 @@ impl Function {
             pad: [0; 4],
             value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
         };
+        let least = if grid.spread {
+            HALF_SHARED.saturating_sub(self.static_shared_bytes) + 128
+        } else {
+            0
+        };
         let config = sys::CUlaunchConfig {
             gridDimX: grid.blocks as u32,
             gridDimY: 1,
@@ -119,7 +134,7 @@ impl Function {
             blockDimX: grid.threads as u32,
             blockDimY: 1,
             blockDimZ: 1,
-            sharedMemBytes: grid.shared_bytes as u32,
+            sharedMemBytes: grid.shared_bytes.max(least) as u32,
             hStream: self.gpu.raw_stream()?,
             attrs: &mut attribute,
             numAttrs: early.into(),

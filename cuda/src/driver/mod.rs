@@ -10,7 +10,7 @@ use std::sync::Arc;
 use baton_model::{Error, Result};
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError, sys};
 
-pub use launch::{Arguments, Function, Graph, Grid};
+pub use launch::{Arguments, Function, Graph, Grid, HALF_SHARED};
 pub use memory::{Buffer, Pinned};
 pub use nvrtc::{compile, compiler_version};
 

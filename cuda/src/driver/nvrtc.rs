@@ -33,7 +33,7 @@ pub fn compile(name: &str, source: &str, headers: &[(&str, &str)]) -> Result<Vec
     // SAFETY: every string outlives its call, each buffer has the size that NVRTC gave for it, and
     // the program is destroyed once, after its last use.
     unsafe {
-        let (source, name) = (c_string(source), c_string(name));
+        let (source, name) = (c_string(source), c"module");
         let (count, texts, names) = (headers.len() as i32, pointers(&texts), pointers(&names));
         sys::nvrtcCreateProgram(
             &mut program,

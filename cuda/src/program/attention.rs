@@ -56,7 +56,8 @@ impl Program {
             let grid = Grid {
                 blocks,
                 threads: 384,
-                shared_bytes: aligned((1 + 2 * crate::tune("PSTAGES", 2)) * 128 * head_dim * 2),
+                shared_bytes: aligned((1 + 2 * crate::tune("PSTAGES", 3)) * 128 * head_dim * 2),
+                spread: false,
             };
             let work = Timed {
                 operations: 8 * self.keys.prefilled * width,
@@ -75,6 +76,7 @@ impl Program {
             blocks: splits * kv_heads,
             threads: 128,
             shared_bytes: aligned(stages * page_bytes / kv_heads),
+            spread: false,
         };
         let arguments = self.arguments().wide(rotary).wide([qkv, cache]).wide(partial).int(stages);
         let bytes = self.keys.decoded * kv_heads * head_dim * 4;

@@ -51,7 +51,7 @@ impl Program {
                 "a router of {routed} meets {held} of {expected} experts"
             )));
         }
-        let routing = Projection::new("router", router, Sink::F32);
+        let routing = Projection { guest: true, ..Projection::new("router", router, Sink::F32) };
         let cut = if self.few() { Cut::WIDEST } else { self.cut(routing, true) };
         let bytes = tokens * cut.parts * padded(expected) * 4;
         let logits = self.space(Space::RouterLogits, bytes)?;
@@ -154,7 +154,10 @@ impl Program {
                 inner,
             )?;
         }
-        self.add(Projection { routed, ..Projection::new("down", &mlps.down, Sink::Add) }, inner)
+        self.add(
+            Projection { routed, guest: true, ..Projection::new("down", &mlps.down, Sink::Add) },
+            inner,
+        )
     }
 
     /// Adds a product to the residual stream, at once or by way of the next norm.

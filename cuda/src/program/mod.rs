@@ -64,7 +64,7 @@ fn work(role: &'static str, bytes: usize) -> Timed {
 }
 
 fn grid(blocks: usize, threads: usize) -> Grid {
-    Grid { blocks, threads, shared_bytes: 0 }
+    Grid { blocks, threads, shared_bytes: 0, spread: false }
 }
 
 /// Dynamic shared memory, with room to align it.

@@ -3,7 +3,7 @@
 use baton_model::Result;
 
 use super::{Operand, Program, aligned, work};
-use crate::driver::Grid;
+use crate::driver::{Grid, HALF_SHARED};
 use crate::kernels::{MAX_PARTS, Module, Product, Sink};
 use crate::tiling::LINE;
 use crate::timing::Timed;
@@ -18,9 +18,7 @@ const TILES: [(usize, usize, usize); 3] = [(256, 4, 1150), (128, 6, 650), (64, 5
 const GEMV_WARPS: usize = 16;
 /// Bytes of one slot in the rings of all of a `gemv` block's warps.
 const GEMV_SLOT: usize = GEMV_WARPS * 16 * LINE;
-/// The shared memory for rings and activations that lets two `gemv` blocks share a multiprocessor,
-/// and the most that its activations may take.
-const GEMV_SHARE: usize = 100 << 10;
+/// The most shared memory that the activations of a `gemv` block may take.
 const GEMV_STAGED: usize = 128 << 10;
 
 fn staged_bytes(rows: usize, channels: usize) -> usize {
@@ -45,6 +43,8 @@ pub struct Projection<'a> {
     pub routed: bool,
     /// Its rows are the step's reads and not its tokens.
     pub by_reads: bool,
+    /// As `gemv`, it runs beside kernels that are spread, and must not be so itself.
+    pub guest: bool,
 }
 
 /// How `gemm` cuts a product.
@@ -61,7 +61,7 @@ impl Cut {
 
 impl<'a> Projection<'a> {
     pub fn new(role: &'static str, matrix: &'a Matrix, sink: Sink) -> Self {
-        Self { role, matrix, sink, routed: false, by_reads: false }
+        Self { role, matrix, sink, routed: false, by_reads: false, guest: false }
     }
 
     fn product(&self) -> Product {
@@ -136,6 +136,7 @@ impl Program {
             blocks,
             threads: 384,
             shared_bytes: aligned(stages * (TILE_ROWS + width) * LINE),
+            spread: true,
         };
         let kernel = (Module::Gemm(projection.product()), cut.entry);
         self.push(kernel, grid, arguments, self.product_work(projection));
@@ -163,15 +164,15 @@ impl Program {
         let blocks = self.setting.multiprocessors.min(items);
         let staged = staged_bytes(rows, channels);
         let wanted = items.div_ceil(blocks) * units.div_ceil(GEMV_WARPS);
-        let slots = (GEMV_SHARE.saturating_sub(staged) / GEMV_SLOT)
+        let kept_tiles = if sink == Sink::Add { 1 } else { (8 / tokens).max(2) };
+        let fixed = tokens * (kept_tiles * 1024 + 300) + 1800 + staged + LINE;
+        let slots = ((HALF_SHARED - 128).saturating_sub(fixed) / GEMV_SLOT)
             .max(2)
             .min(wanted)
             .min(crate::tune("SLOTS", 4));
-        let grid = Grid {
-            blocks,
-            threads: GEMV_WARPS * 32,
-            shared_bytes: aligned(slots * GEMV_SLOT + staged),
-        };
+        let shared_bytes = slots * GEMV_SLOT + staged + LINE;
+        let grid =
+            Grid { blocks, threads: GEMV_WARPS * 32, shared_bytes, spread: !projection.guest };
 
         let router_logits = self.setting.workspace.get(Space::RouterLogits).address();
         let arguments =
