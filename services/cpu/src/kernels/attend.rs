@@ -141,7 +141,7 @@ fn accumulate<S: Simd, const N: usize>(
             // SAFETY: each column holds a vector at every `i * stride`, as checked above.
             vectors[v] =
                 unsafe { columns[v].as_ptr().add(i * stride).cast::<S::f32s>().read_unaligned() };
-            prefetch(ahead[v].wrapping_add(i * stride));
+            prefetch(ahead[v].wrapping_add(i * stride), false);
         }
         for n in 0..N {
             // SAFETY: every row of factors holds `len`, as checked above.

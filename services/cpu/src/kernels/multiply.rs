@@ -10,7 +10,7 @@ use super::tile::Tile;
 /// Weight rows in a block: few enough to stay in the second-level cache while tokens pass over.
 pub const BLOCK_ROWS: usize = 64;
 /// How far ahead weights are fetched when each is used only once.
-const STREAM_LEAD: usize = 8192;
+const STREAM_LEAD: usize = 6144;
 
 /// Rows `first..first + BLOCK_ROWS` of a weight, or as many as there are.
 #[derive(Clone, Copy)]

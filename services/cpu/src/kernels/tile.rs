@@ -46,7 +46,7 @@ impl<const ROWS: usize, const TOKENS: usize> Tile<'_, ROWS, TOKENS> {
             for (words, row) in words.iter_mut().zip(self.weights) {
                 // SAFETY: each row holds `whole` vectors, and any bits are a valid vector.
                 *words = unsafe { row.as_ptr().cast::<S::u32s>().add(step).read_unaligned() };
-                prefetch(self.ahead);
+                prefetch(self.ahead, ROWS * TOKENS == 1);
                 self.ahead = self.ahead.wrapping_add(self.pace);
             }
             // SAFETY: `step < steps`, for which the inputs were checked.

@@ -77,5 +77,9 @@ impl Shard {
 fn map(path: &Path) -> std::io::Result<Mmap> {
     let file = File::open(path)?;
     // SAFETY: the map is read-only, and a checkpoint is not rewritten while it is being served.
-    unsafe { Mmap::map(&file) }
+    let map = unsafe { Mmap::map(&file) }?;
+    // Weights stream faster from huge pages. This is only a hint, which a kernel may refuse.
+    #[cfg(target_os = "linux")]
+    let _ = map.advise(memmap2::Advice::HugePage);
+    Ok(map)
 }
