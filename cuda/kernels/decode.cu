@@ -16,7 +16,10 @@ struct Arguments : Launch {
     u8* cache;
     float* means;   // of the values, for each split and head
     float* masses;  // their total weights, as powers of two
+    const u8* next_cache;  // of the next layer
     int stages;
+    int pages_ahead;
+    int beside_prefill;  // which has awaited the same inputs, and may still be running
 };
 
 struct Shared {
@@ -79,11 +82,10 @@ DEVICE void prepare(const Arguments& a, Shared& shared, const Rotation& rotation
     int piece = threadIdx.x % HEAD_LANES, first_head = threadIdx.x / HEAD_LANES;
     uint4 queries[ROUNDS] = {}, own = {};
     UNROLL for (int i = 0; i < ROUNDS; i++)
-        if (int head = first_head + i * AT_ONCE; head < GROUP)
-            queries[i] = ((const uint4*)(row + (kv_head * GROUP + head) * HEAD_DIM))[piece];
+        if (int head = first_head + i * AT_ONCE; head < GROUP) queries[i] = load_piece(row, kv_head * GROUP + head, piece);
     int warp = threadIdx.x / 32;
-    if (holds_token && warp == 0) own = ((const uint4*)(row + (HEADS + kv_head) * HEAD_DIM))[piece];
-    if (holds_token && warp == 1) own = load_value_piece(row + (HEADS + KV_HEADS + kv_head) * HEAD_DIM, piece);
+    if (holds_token && warp == 0) own = load_piece(row, HEADS + kv_head, piece);
+    if (holds_token && warp == 1) own = load_value_piece(row, kv_head, piece);
     UNROLL for (int i = 0; i < ROUNDS; i++) {
         uint4 rotated = rotation.apply(queries[i], false);
         if (int head = first_head + i * AT_ONCE; head < 8 * HALVES) shared.queries[head][piece] = rotated;
@@ -158,7 +160,7 @@ KERNEL __launch_bounds__(THREADS) decode(ARGUMENTS a) {
     u8* last_page = a.cache + page_offset(pages[split.pages - 1], kv_head);
     int keys = split.position + 1 - split.first_key;
     Rotation rotation(a.rotary, split.position);
-    a.await_inputs();
+    if (!a.beside_prefill) a.await_inputs();
     prepare(a, shared, rotation, split.token, kv_head, keys <= split.pages * PAGE_TOKENS);
 
     Attention attention(shared);
@@ -174,5 +176,14 @@ KERNEL __launch_bounds__(THREADS) decode(ARGUMENTS a) {
         __syncthreads();
         if (refills) fetch(next, ring.slot);
     }
+    // Memory is about to fall idle. Of the next layer's pages, the ring will take the first in good time.
+    if (int page = a.stages + threadIdx.x; threadIdx.x < a.pages_ahead && page < split.pages)
+#ifdef LAST
+        { u64 policy; asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
+        asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(a.next_cache + page_offset(pages[page], kv_head)), "r"(PAGE_HEAD_BYTES), "l"(policy) : "memory"); }
+#else
+        prefetch(a.next_cache + page_offset(pages[page], kv_head), PAGE_HEAD_BYTES);
+#endif
     store(a, shared, attention, (u64)index * HEADS + kv_head * GROUP);
+    if (a.beside_prefill && blockIdx.x == 0) a.await_inputs();
 }

@@ -3,89 +3,32 @@
 // Persistent blocks take tiles of 128 rows by WIDTH columns. Two warpgroups multiply, 64 rows each;
 // a third fills a ring of stages, gathering the rows as it goes. FP8 sums are scaled and added in
 // f32 after every block of 128 channels. SINK says what becomes of a tile.
-#include "experts.cuh"
-#include "layout.cuh"
 #include "step.cuh"
+#include "tiles.cuh"
 #include "wgmma.cuh"
 
-constexpr int TILE_ROWS = 128, MULTIPLIERS = 256, THREADS = 384;
+constexpr int MULTIPLIERS = 256, THREADS = 384;
 
-// Row tiles that run side by side, so that they read each weight from memory once.
-constexpr int BAND = 16;
-
-#ifndef NOROWS
-#define NOROWS 0
-#endif
-#ifndef NOSCALES
-#define NOSCALES 0
-#endif
-#ifndef NOSTORE
-#define NOSTORE 0
-#endif
 enum Sink { STORE_BF16, STORE_F32, GATE };
+
+// The experts' first product picks its rows out of the tokens'. It leaves them in whole tiles.
+constexpr bool GATHERS = ROUTED && SINK == GATE;
+#ifndef WPACE
+#define WPACE 75
+#define WMOST 64
+#endif
 
 struct Arguments : Launch {
     Matrices weights;
     Operand input, output;
     Lists lists;
+    u32* tiles_taken;
     int depth;    // blocks in a panel
     int columns;  // of the output
     int parts;    // the depth is split in so many, and a row's partial sums are stored as rows
     int by_reads;
-};
-
-struct Work {
-    int expert, first_row, rows, column_tile, part, first_block, end_block;
-    bool shares_weights;
-};
-
-// Numbers the tiles. Routed rows come expert by expert.
-struct Schedule {
-    int rows[ROUTED ? EXPERTS : 1];
-    int first_tile[ROUTED ? EXPERTS + 1 : 2];
-
-    // One warp calls it.
-    DEVICE void count(const Arguments& a) {
-        constexpr int GROUPS = ROUTED ? EXPERTS : 1, EACH = div_ceil(GROUPS, 32);
-        int lane = threadIdx.x % 32, mine[EACH], tiles = 0;
-        UNROLL for (int i = 0; i < EACH; i++) {
-            int group = lane * EACH + i;
-            const int* count = ROUTED ? a.lists.counts + group * COUNTER_STRIDE : a.by_reads ? &a.step->reads : &a.step->tokens;
-            mine[i] = group < GROUPS ? __ldcg(count) : 0;
-        }
-        UNROLL for (int i = 0; i < EACH; i++) tiles += div_ceil(mine[i], TILE_ROWS);
-        int through = tiles;
-        UNROLL for (int gap = 1; gap < 32; gap *= 2) {
-            int before = __shfl_up_sync(ALL_LANES, through, gap);
-            if (lane >= gap) through += before;
-        }
-        if (lane == 31) first_tile[GROUPS] = through;
-        through -= tiles;
-        UNROLL for (int i = 0; i < EACH; i++) {
-            int group = lane * EACH + i;
-            if (group < GROUPS) rows[group] = mine[i], first_tile[group] = through;
-            through += div_ceil(mine[i], TILE_ROWS);
-        }
-    }
-
-    // Calls `take` with each tile of this block. The whole warp must call it.
-    template <int OUTPUT_WIDTH, class Take>
-    DEVICE void each(const Arguments& a, Take take) const {
-        u32 row_tiles = first_tile[ROUTED ? EXPERTS : 1], parts = ROUTED ? 1 : a.parts;
-        u32 across = div_ceil(a.columns, OUTPUT_WIDTH) * parts;
-        for (u32 index = blockIdx.x; index < row_tiles * across; index += gridDim.x) {
-            u32 band = index / (BAND * across) * BAND, within = index - band * across;
-            u32 height = min(BAND, row_tiles - band), column = within / height;
-            int tile = band + within % height, expert = 0, part = column % parts;
-            if (ROUTED) {
-                for (int e = threadIdx.x % 32; e < EXPERTS; e += 32) expert += first_tile[e + 1] <= tile;
-                expert = __reduce_add_sync(ALL_LANES, expert);
-            }
-            int first_row = (tile - first_tile[expert]) * TILE_ROWS;
-            take(Work{expert, first_row, min(TILE_ROWS, rows[expert] - first_row), int(column / parts), part,
-                      int(a.depth * part / parts), int(a.depth * (part + 1) / parts), rows[expert] > TILE_ROWS});
-        }
-    }
+    int stage_rows;  // 64 will do if there are no more
+    int warms_up;  // nearly every expert will have rows
 };
 
 DEVICE Assignment assignment(const Arguments& a, const Work& work, int row) {
@@ -93,11 +36,7 @@ DEVICE Assignment assignment(const Arguments& a, const Work& work, int row) {
     return a.lists.entries[work.expert * a.lists.capacity + work.first_row + row];
 }
 
-// Where a tile's row starts in the input, in blocks. Experts gate a token's row, and then project
-// the row that they made for it.
-DEVICE u32 input_block(const Arguments& a, const Work& work, int row) {
-    return (u32)assignment(a, work, row).index / (ROUTED && SINK == GATE ? TOP_K : 1) * a.depth + work.first_block;
-}
+DEVICE u32 token_of(const Arguments& a, const Work& work, int row) { return (u32)assignment(a, work, row).index / TOP_K; }
 
 // Each pointer keeps registers of its own. Copies that shared some would wait for one another.
 template <class T, int N>
@@ -107,17 +46,18 @@ DEVICE void advance(T* (&pointers)[N], int step) {
 
 template <int WIDTH, int STAGES>
 struct Pipeline {
-    static constexpr int PANELS = WIDTH / 64, STAGE = (TILE_ROWS + WIDTH) * LINE;
+    static constexpr int PANELS = WIDTH / 64;
     static constexpr int OUTPUT_WIDTH = SINK == GATE ? WIDTH / 2 : WIDTH;
     // A tile is multiplied in halves of up to 128 columns. Those of a GATE are the gate and the up.
     static constexpr int HALVES = div_ceil(WIDTH, 128), SUMS = WIDTH / HALVES / 2;
 
     Barrier full[STAGES], empty[STAGES];
-    float input_scales[STAGES][TILE_ROWS];
+    alignas(16) float input_scales[STAGES][TILE_ROWS];
     alignas(16) float weight_scales[STAGES][4];
-    Schedule schedule;
+    Tiles<ROUTED ? EXPERTS : 1> tiles;
 
-    DEVICE u32 stage(int slot) const { return shared_address(dynamic_shared()) + slot * STAGE; }
+    DEVICE u32 columns_in(int slot) const { return shared_address(dynamic_shared()) + slot * WIDTH * LINE; }
+    DEVICE u32 rows_in(const Arguments& a, int slot) const { return columns_in(STAGES) + slot * a.stage_rows * LINE; }
 
     DEVICE u64 first_block(const Arguments& a, const Work& work, int panel) const {
         return (work.expert * a.weights.panels + work.column_tile * PANELS + panel) * a.depth;
@@ -126,63 +66,69 @@ struct Pipeline {
     // Calls `load` for each block of a tile when a stage is free for it.
     template <class Load>
     DEVICE void fill(Ring& ring, const Work& work, Load load) {
-        ROLLED for (int block = work.first_block; block < work.end_block; block++, ring.advance(STAGES)) {
+        ROLLED for (int block = work.first_block, end = work.end_block; block < end; block++, ring.advance(STAGES)) {
             empty[ring.slot].wait(ring.lap ^ 1);
             load(ring.slot, block);
         }
     }
 
     DEVICE void load_weights(const Arguments& a) {
-        Ring ring;
-        schedule.each<OUTPUT_WIDTH>(a, [&](const Work& work) {
-            if (!one_lane()) return;
+        Ring next;
+        tiles.deal(div_ceil(a.columns, OUTPUT_WIDTH), ROUTED ? 1 : a.parts, a.depth, a.tiles_taken, [&](const Work& work) {
             const u8* first = a.weights.blocks + first_block(a, work, 0) * BLOCK;
             u64 policy = work.shares_weights ? read_again() : read_once();
-            int ahead = work.end_block - work.first_block - STAGES;
-            if (PANELS == 1 && ahead > 0 && !work.shares_weights)
-                prefetch(first + (u64)(work.first_block + STAGES) * BLOCK, ahead * BLOCK);
-            fill(ring, work, [&](int slot, int block) {
+            int rest = work.end_block - work.first_block - STAGES;
+            if (PANELS == 1 && rest > 0 && one_lane()) prefetch(first + (u64)(work.first_block + STAGES) * BLOCK, rest * BLOCK);
+            fill(next, work, [&](int slot, int block) {
+                if (!one_lane()) return;
                 full[slot].expect(PANELS * BLOCK);
                 UNROLL for (int panel = 0; panel < PANELS; panel++)
-                    copy_bulk(stage(slot) + TILE_ROWS * LINE + panel * BLOCK,
-                              first + (u64)(panel * a.depth + block) * BLOCK, BLOCK, full[slot], policy);
+                    copy_bulk(columns_in(slot) + panel * BLOCK, first + (u64)(panel * a.depth + block) * BLOCK, BLOCK, full[slot], policy);
             });
         });
     }
 
-    DEVICE void load_scales(const Arguments& a) {
+    // Rows that lie in a tile of the input come whole. Gathered ones bring their scales one by one.
+    DEVICE void load_inputs(const Arguments& a) {
         Ring ring;
         int lane = threadIdx.x % 32;
-        schedule.each<OUTPUT_WIDTH>(a, [&](const Work& work) {
-            const float* rows[TILE_ROWS / 32];
-            UNROLL for (int i = 0; i < TILE_ROWS / 32; i++) rows[i] = a.input.scales + input_block(a, work, lane + 32 * i);
-            const float* panel = a.weights.scales + first_block(a, work, lane) + work.first_block;
-            fill(ring, work, [&](int slot, int) {
-                UNROLL for (int i = 0; i < TILE_ROWS / 32; i++)
-                    if (!(NOSCALES && !ROUTED) && lane + 32 * i < work.rows) copy_4(shared_address(&input_scales[slot][lane + 32 * i]), rows[i]);
-                if (lane < PANELS) copy_4(shared_address(&weight_scales[slot][lane]), panel);
-                full[slot].arrive_after_copies();
-                advance(rows, 1), panel++;
+        tiles.each([&](const Work& work) {
+            const float* scales[TILE_ROWS / 32];
+            if (GATHERS) UNROLL for (int i = 0; i < TILE_ROWS / 32; i++) scales[i] = a.input.scales + token_of(a, work, lane + 32 * i) * a.depth;
+            const float* panel = a.weights.scales + first_block(a, work, lane);
+            int rows = div_ceil(work.rows, 4) * 4;
+            fill(ring, work, [&](int slot, int block) {
+                if constexpr (GATHERS) {
+                    UNROLL for (int i = 0; i < TILE_ROWS / 32; i++)
+                        if (lane + 32 * i < work.rows) copy_4(shared_address(&input_scales[slot][lane + 32 * i]), scales[i]);
+                    advance(scales, 1);
+                } else if (one_lane()) {
+                    u64 line = Operand::line(work.row_tile * TILE_ROWS, block, a.depth);
+                    full[slot].expect(rows * (LINE + (FP8 ? 4 : 0)));
+                    copy_bulk(rows_in(a, slot), a.input.values + line * LINE, rows * LINE, full[slot], read_again());
+                    if (FP8) copy_bulk(shared_address(input_scales[slot]), a.input.scales + line, rows * 4, full[slot], read_again());
+                }
+                if (FP8 && lane < PANELS) copy_4(shared_address(&weight_scales[slot][lane]), panel + block), full[slot].arrive_after_copies();
+                else if (FP8 && GATHERS) full[slot].arrive_after_copies();
             });
         });
         await_copies();
     }
 
     // Two warps: eight threads a line.
-    DEVICE void load_rows(const Arguments& a) {
+    DEVICE void gather_rows(const Arguments& a) {
         Ring ring;
         int line = threadIdx.x % 64 / 8, piece = threadIdx.x % 8;
-        schedule.each<OUTPUT_WIDTH>(a, [&](const Work& work) {
+        tiles.each([&](const Work& work) {
             const u8* rows[TILE_ROWS / 8];
-            UNROLL for (int i = 0; i < TILE_ROWS / 8; i++)
-                rows[i] = a.input.values + (u64)input_block(a, work, line + 8 * i) * LINE + piece * 16;
+            UNROLL for (int i = 0; i < TILE_ROWS / 8; i++) rows[i] = &a.input.at<u8>(token_of(a, work, line + 8 * i), piece * 16, a.depth);
             int left = work.rows - line;
             fill(ring, work, [&](int slot, int) {
-                u32 to = stage(slot) + swizzled(line, piece);
+                u32 to = rows_in(a, slot) + swizzled(line, piece);
                 UNROLL for (int i = 0; i < TILE_ROWS / 8; i++)
-                    if (!(NOROWS && FP8 && !ROUTED) && 8 * i < left) copy_16(to + 8 * i * LINE, rows[i]);
+                    if (8 * i < left) copy_16(to + 8 * i * LINE, rows[i]);
                 full[slot].arrive_after_copies();
-                advance(rows, LINE);
+                advance(rows, TILE_ROWS * LINE);
             });
         });
         await_copies();
@@ -193,13 +139,12 @@ struct Pipeline {
         if (threadIdx.x % 32 == 0) empty[slot].arrive();
     }
 
-    DEVICE void add_block(float (&sum)[HALVES][SUMS], int slot, int warpgroup) {
-        u64 rows = describe(stage(slot) + warpgroup * BLOCK), columns = describe(stage(slot) + TILE_ROWS * LINE);
+    DEVICE void add_block(const Arguments& a, float (&sum)[HALVES][SUMS], int slot, int warpgroup) {
+        u64 rows = describe(rows_in(a, slot) + warpgroup * BLOCK), columns = describe(columns_in(slot));
         auto products = [&](float(&into)[SUMS], int half, bool add) {
             begin_products();
             UNROLL for (int k = 0; k < 4; k++)
                 multiply<FP8>(into, rows + 2 * k, columns + half * (2 * BLOCK >> 4) + 2 * k, add || k);
-            commit_products();
         };
         if constexpr (FP8) {
             float row_scale[2] = {input_scales[slot][product_row()], input_scales[slot][product_row() + 8]};
@@ -207,34 +152,33 @@ struct Pipeline {
             UNROLL for (int panel = 0; panel < PANELS; panel++) panel_scale[panel] = weight_scales[slot][panel];
             UNROLL for (int half = 0; half < HALVES; half++) {
                 products(part, half, false);
-                await_products<0>(part);
+                await_products(part);
                 if (half == HALVES - 1) release(slot);
                 UNROLL for (int i = 0; i < SUMS; i++)
                     sum[half][i] += part[i] * (row_scale[i / 2 % 2] * panel_scale[2 * half + i / 32]);
             }
         } else {
             UNROLL for (int half = 0; half < HALVES; half++) products(sum[half], half, true);
-            UNROLL for (int half = 0; half < HALVES; half++) await_products<0>(sum[half]);
+            UNROLL for (int half = 0; half < HALVES; half++) await_products(sum[half]);
             release(slot);
         }
     }
 
     DEVICE void store(const Arguments& a, const Work& work, float (&sum)[HALVES][SUMS], const Assignment (&to)[2]) {
         if constexpr (SINK == GATE) UNROLL for (int i = 0; i < SUMS; i++) sum[0][i] = silu(sum[0][i]) * sum[1][i];
+        int first = work.column_tile * OUTPUT_WIDTH;
         UNROLL for (int h = 0; h < 2; h++) {
-            bool real = product_row() + 8 * h < work.rows;
-            u64 row = ROUTED ? to[h].index : to[h].index * a.parts + work.part;
-            UNROLL for (int half = 0; half < (SINK == GATE ? 1 : HALVES); half++) {
-                int column = work.column_tile * OUTPUT_WIDTH + half * 128, width = real ? a.columns - column : 0;
-                u64 at = row * a.columns + column;
-                if constexpr (SINK == GATE && FP8) {
-                    store_fp8(sum[0], h, to[h].weight, a.output.values + at, a.output.scales + at / 128, real);
-                } else if constexpr (SINK == STORE_F32) {
-                    Eight* out = (Eight*)((float*)a.output.values + at) + threadIdx.x % 4;
-                    UNROLL for (int group = 0; group < SUMS / 16; group++)
-                        if (32 * group < width) out[4 * group] = channels(sum[half], h, group);
-                } else {
-                    store_bf16(sum[half], h, SINK == GATE ? to[h].weight : 1.0f, (bf16*)a.output.values + at, width);
+            int row = product_row() + 8 * h;
+            if constexpr (SINK == GATE) {
+                store_operand<FP8>(sum[0], h, to[h].weight, a.output, work.row_tile * TILE_ROWS + row, first, a.columns, row < work.rows);
+            } else {
+                u64 at = ((u64)(ROUTED ? to[h].index : to[h].index * a.parts + work.part) * a.columns + first) / 8 + threadIdx.x % 4;
+                int width = row < work.rows ? a.columns - first : 0;
+                UNROLL for (int group = 0; group < WIDTH / 32; group++) {
+                    Eight eight = channels(sum[group / 4], h, group % 4);
+                    if (32 * group >= width) continue;
+                    if (SINK == STORE_F32) ((Eight*)a.output.values)[at + 4 * group] = eight;
+                    else ((uint4*)a.output.values)[at + 4 * group] = eight.to_bf16();
                 }
             }
         }
@@ -242,7 +186,7 @@ struct Pipeline {
 
     DEVICE void multiply_tiles(const Arguments& a, int warpgroup) {
         Ring ring;
-        schedule.each<OUTPUT_WIDTH>(a, [&](const Work& work) {
+        tiles.each([&](const Work& work) {
             int blocks = work.end_block - work.first_block;
             if (warpgroup * 64 >= __shfl_sync(ALL_LANES, work.rows, 0)) {
                 for (; blocks; blocks--, ring.advance(STAGES)) full[ring.slot].wait(ring.lap), release(ring.slot);
@@ -252,43 +196,64 @@ struct Pipeline {
             float sum[HALVES][SUMS] = {};
             ROLLED for (; blocks; blocks--, ring.advance(STAGES)) {
                 full[ring.slot].wait(ring.lap);
-                add_block(sum, ring.slot, warpgroup);
+                add_block(a, sum, ring.slot, warpgroup);
             }
-            if (!NOSTORE || a.parts == 77) store(a, work, sum, to);
+            store(a, work, sum, to);
         });
     }
 };
+
+// Memory is idle while the experts are being chosen, so a block asks L2 for the tile that it will
+// take first if all are. It asks slowly, as a long queue would hold up the choosing.
+DEVICE void warm_up(const Arguments& a, const volatile bool& chosen) {
+    constexpr int PANELS = 4, MOST = WMOST;
+    u32 across = div_ceil(a.columns, 128), expert = blockIdx.x / (BAND * across) * BAND + blockIdx.x % BAND;
+    if (expert >= EXPERTS) return;
+    const u8* tile = a.weights.blocks + (expert * a.weights.panels + blockIdx.x / BAND % across * PANELS) * a.depth * BLOCK;
+    for (int i = 0; i < min(MOST, PANELS * a.depth) && !chosen; i++) {
+        prefetch(tile + (u64)(i % PANELS * a.depth + i / PANELS) * BLOCK, BLOCK);
+        for (u32 begun = clock(); (u32)clock() - begun < 2 * WPACE && !chosen;) __nanosleep(50);
+    }
+}
 
 template <int WIDTH, int STAGES>
 DEVICE void gemm(const Arguments& a) {
     __shared__ Pipeline<WIDTH, STAGES> pipeline;
     int warp = warp_index();
     if (threadIdx.x < STAGES) {
-        pipeline.full[threadIdx.x].init(1 + 64 + (FP8 ? 32 : 0));
+        pipeline.full[threadIdx.x].init(GATHERS ? 1 + 64 + (FP8 ? 32 : 0) : 2 + (FP8 ? WIDTH / 64 : 0));
         pipeline.empty[threadIdx.x].init(MULTIPLIERS / 32);
         publish_barriers();
     }
     // The experts' second product starts only when their lists are whole, and may read them at once.
-    if (ROUTED && SINK == GATE) a.await_inputs();
+    if (GATHERS) {
+        __shared__ volatile bool chosen;
+        if (threadIdx.x == 0) chosen = false;
+        __syncthreads();
+        if (warp == 2 && a.warms_up && one_lane()) warm_up(a, chosen);
+        __syncwarp();
+        a.await_inputs();
+        if (threadIdx.x == 0) chosen = true;
+    }
     a.admit_next();
-    if (warp == 1) pipeline.schedule.count(a);
+    if (warp == 1) pipeline.tiles.start(ROUTED ? a.lists.counts : a.by_reads ? &a.step->reads : &a.step->tokens);
     __syncthreads();
 
     if (warp < MULTIPLIERS / 32) {
         if (WIDTH == 256) take_registers<224>();
-        if (!(ROUTED && SINK == GATE)) a.await_inputs();
+        if (!GATHERS) a.await_inputs();
         pipeline.multiply_tiles(a, warp / 4);
     } else {
         if (WIDTH == 256) give_up_registers<56>();
         if (warp % 4 == 0) return pipeline.load_weights(a);
         a.await_inputs();
-        if (warp % 4 >= 2) pipeline.load_rows(a);
-        else if (FP8) pipeline.load_scales(a);
+        if (warp % 4 == 1 && (FP8 || !GATHERS)) pipeline.load_inputs(a);
+        if (warp % 4 >= 2 && GATHERS) pipeline.gather_rows(a);
     }
 }
 
 KERNEL __launch_bounds__(THREADS, 1) gemm_256(ARGUMENTS a) { gemm<256, 4>(a); }
 #if !ROUTED && SINK != 2
 KERNEL __launch_bounds__(THREADS, 1) gemm_128(ARGUMENTS a) { gemm<128, 6>(a); }
-KERNEL __launch_bounds__(THREADS, 1) gemm_64(ARGUMENTS a) { gemm<64, 5>(a); }
+KERNEL __launch_bounds__(THREADS, 1) gemm_64(ARGUMENTS a) { gemm<64, 7>(a); }
 #endif

@@ -12,29 +12,32 @@
 constexpr int WARPS = 16, TILE_ROWS = 16, UNIT = TILE_ROWS * LINE, MAX_SLOTS = 4;
 constexpr int UNIT_CHANNELS = FP8 ? 128 : 64, DEPTH = CHANNELS / UNIT_CHANNELS, SPANS = div_ceil(CHANNELS, 128);
 
+// About how long memory takes to give every block one unit.
+constexpr int PACE_CYCLES = 120;
+
 // Staged rows lie half a line out of step, so that two can be read at once.
 constexpr int STAGED_ROW = CHANNELS * 2 + 64;
 
 // ADD reads bf16 rows. The others norm the residual stream.
 enum Sink { STORE_BF16, STORE_F32, GATE, ADD };
-constexpr bool COMBINES = ROUTED && SINK == ADD;
-constexpr int TILES_PER_ITEM = SINK == GATE ? 2 : 1;
+constexpr bool CHOOSES = ROUTED && SINK == GATE, COMBINES = ROUTED && SINK == ADD;
+constexpr int ACROSS = COLUMNS / TILE_ROWS, TILES_PER_ITEM = SINK == GATE ? 2 : 1;
 
 struct Arguments : Launch {
     Matrices weights;
-    const void* input;
-    const float4* norm;
+    u8* input;
+    const Eight* norm;
     const float* router_logits;
-    void* output;
-    int columns;  // of the output
-    int slots;    // in each warp's ring
+    u8* output;
+    int slots;  // in each warp's ring
     int by_reads;
+    int paced;  // it starts long before its inputs are ready
 };
 
 template <int TOKENS>
 struct Routing {
     int count;
-    short experts[TOKENS * TOP_K];  // that any token picked
+    unsigned short experts[TOKENS * TOP_K];  // that any token picked
     alignas(8) signed char slot[EXPERTS][8];  // of each expert for each token, or -1
     float weight[TOKENS * TOP_K];
 
@@ -71,118 +74,121 @@ struct Routing {
     DEVICE int picked() const { return TOKENS == 1 ? TOP_K : count; }
 };
 
+// An address that stays in a register. The compiler would rather derive it anew for every unit.
+template <class T>
+DEVICE T* held(T* shared) {
+    return (T*)__cvta_shared_to_generic(__shfl_sync(ALL_LANES, shared_address(shared), threadIdx.x % 32));
+}
+
+// What comes with a unit.
+struct alignas(16) Slot {
+    Barrier landed;
+    float scale;
+};
+
 template <int TOKENS>
 struct Product {
     static constexpr int ROWS = COMBINES ? TOKENS * TOP_K : TOKENS;
     // Tiles whose warps' sums are kept before they are added up.
     static constexpr int BATCH = SINK == ADD ? 1 : TOKENS < 4 ? 8 / TOKENS : 2;
 
-    Barrier landed[WARPS][MAX_SLOTS];
-    float weight_scales[WARPS][MAX_SLOTS];
+    Slot slots[WARPS][MAX_SLOTS];
     float input_scales[ROWS][SPANS], squares[TOKENS][SPANS];
     float sums[BATCH][WARPS][TOKENS][TILE_ROWS];
     Routing<ROUTED ? TOKENS : 1> routing;
 
     struct Place {
-        int expert, row;  // the tile's first, as stored
-        int column;       // of that row in the output, before interleaving
+        u32 expert, row;  // the tile's first, as stored
+        u32 column;       // of that row in the output, before interleaving
     };
 
-    DEVICE Place place(const Arguments& a, int tile) const {
-        u32 item = blockIdx.x + tile / TILES_PER_ITEM * gridDim.x, across = a.columns / TILE_ROWS;
-        if (SINK != GATE) return {0, int(item * TILE_ROWS), int(item * TILE_ROWS)};
-        int column = (ROUTED ? item % across : item) * TILE_ROWS;
-        return {ROUTED ? routing.experts[item / across] : 0, column / 128 * 256 + tile % 2 * 128 + column % 128, column};
+    DEVICE Place place(u32 tile) const {
+        u32 item = blockIdx.x + tile / TILES_PER_ITEM * gridDim.x, column = (CHOOSES ? item % ACROSS : item) * TILE_ROWS;
+        if (SINK != GATE) return {0, column, column};
+        return {ROUTED ? routing.experts[item / ACROSS] : 0u, column / 128 * 256 + tile % 2 * 128 + column % 128, column};
     }
 
-    DEVICE u8* staged(const Arguments& a) const { return dynamic_shared<LINE>() + WARPS * a.slots * UNIT; }
-
-    DEVICE u32 unit_address(const Arguments& a, int slot) const {
-        return shared_address(dynamic_shared<LINE>()) + (threadIdx.x / 32 * a.slots + slot) * UNIT;
+    // Where a unit lies among the weights, counted in units.
+    DEVICE u32 locate(const Arguments& a, u32 tile, u32 unit) const {
+        Place at = place(tile);
+        u32 expert = COMBINES ? routing.experts[unit / DEPTH] : at.expert;
+        u32 block = (expert * (u32)a.weights.panels + at.row / BLOCK_LINES) * DEPTH + unit % DEPTH;
+        return block * (BLOCK / UNIT) + at.row % BLOCK_LINES / TILE_ROWS;
     }
 
-    // One lane calls it.
-    DEVICE void fetch(const Arguments& a, int tile, u32 unit, int slot) {
-        Place at = place(a, tile);
-        int expert = COMBINES ? routing.experts[unit / DEPTH] : at.expert, warp = threadIdx.x / 32;
-        u64 block = (expert * a.weights.panels + at.row / BLOCK_LINES) * DEPTH + unit % DEPTH;
-        Barrier& barrier = landed[warp][slot];
-        barrier.expect(UNIT);
-        copy_bulk(unit_address(a, slot), a.weights.blocks + block * BLOCK + at.row % BLOCK_LINES * LINE, UNIT, barrier, read_once());
-        if (FP8) copy_4(shared_address(&weight_scales[warp][slot]), a.weights.scales + block), barrier.arrive_after_copies();
-    }
-
-    // Brings the activations into shared memory, each 32 channels in the order that `multiply` reads.
-    DEVICE void stage(const Arguments& a, int tokens) {
-        constexpr int ITEMS = ROWS * SPANS, ROUNDS = div_ceil(ITEMS, WARPS), MOST = SINK == ADD ? 12 : 4;
+    // Brings the activations into shared memory, each 32 channels in the order that `multiply`
+    // reads. Half a warp takes a span of 128 channels.
+    DEVICE void stage(const Arguments& a, u8* staged, int tokens) {
+        constexpr int AT_ONCE = 2 * WARPS, ROUNDS = div_ceil(ROWS * SPANS, AT_ONCE), MOST = SINK == ADD ? 6 : 4;
         constexpr int IN_FLIGHT = ROUNDS < MOST ? ROUNDS : MOST;
-        int lane = threadIdx.x % 32, items = tokens * (ROWS / TOKENS) * SPANS;
-        for (int first = threadIdx.x / 32; first < items; first += IN_FLIGHT * WARPS) {
-            float4 wide[IN_FLIGHT] = {}, norm[IN_FLIGHT] = {};
-            uint2 narrow[IN_FLIGHT] = {};
+        constexpr bool SAME_SPAN = AT_ONCE % SPANS == 0;
+        u32 lane = threadIdx.x % 16, items = tokens * (ROWS / TOKENS) * SPANS;
+        auto piece_of = [&](u32 item) { return min(item % SPANS * 16 + lane, CHANNELS / 8 - 1); };
+        Eight norm;
+        if (SINK != ADD && SAME_SPAN) norm = a.norm[piece_of(threadIdx.x / 16)];
+        if (!CHOOSES) a.await_inputs();
+        ROLLED for (u32 done = 0; done + threadIdx.x / 32 * 2 < items; done += IN_FLIGHT * AT_ONCE) {
+            Eight wide[IN_FLIGHT];
+            uint4 narrow[IN_FLIGHT];
             UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
-                int item = first + i * WARPS, row = item / SPANS, quad = item % SPANS * 32 + lane;
-                if (item >= items || quad >= CHANNELS / 4) continue;
+                u32 item = min(done + i * AT_ONCE + threadIdx.x / 16, items - 1), row = item / SPANS;
                 if (SINK == STORE_F32 && a.by_reads) row = a.step->read[row].token;
-                if (SINK == ADD) narrow[i] = __ldcg((const uint2*)a.input + row * (CHANNELS / 4) + quad);
-                else wide[i] = __ldcg((const float4*)a.input + row * (CHANNELS / 4) + quad), norm[i] = a.norm[quad];
+                if (SINK == ADD) narrow[i] = Operand{a.input}.at<uint4>(row, piece_of(item) * 16, CHANNELS / 64);
+                else wide[i] = ((const Eight*)a.input)[row * (CHANNELS / 8) + piece_of(item)];
             }
             UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
-                int item = first + i * WARPS, row = item / SPANS, span = item % SPANS;
-                if (item >= items) break;
-                float4 x = SINK == ADD ? unpack_bf16(narrow[i]) : wide[i];
+                u32 item = done + i * AT_ONCE + threadIdx.x / 16, row = item / SPANS, span = item % SPANS;
+                bool real = item < items && (CHANNELS % 128 == 0 || span * 16 + lane < CHANNELS / 8);
+                Eight x = SINK == ADD ? Eight::from_bf16(narrow[i]) : wide[i];
                 if constexpr (SINK != ADD) {
-                    float sum = sum_over<32>(x.x * x.x + x.y * x.y + x.z * x.z + x.w * x.w);
-                    if (lane == 0) squares[row][span] = sum;
-                    x = {x.x * norm[i].x, x.y * norm[i].y, x.z * norm[i].z, x.w * norm[i].w};
+                    float sum = sum_over<16>(real ? x.squares() : 0);
+                    if (real && lane == 0) squares[row][span] = sum;
+                    if (!SAME_SPAN) norm = a.norm[piece_of(item)];
+                    UNROLL for (int j = 0; j < 8; j++) x.at[j] *= norm.at[j];
                 }
-                u8* group = staged(a) + row * STAGED_ROW + span * 256 + lane / 8 * 64;
-                if (FP8) {
-                    float scale = fp8_scale(largest_in_warp(x)), inverse = reciprocal(scale);
+                u8* group = staged + row * STAGED_ROW + span * 256 + lane / 4 * 64;
+                if constexpr (FP8) {
+                    float scale = fp8_scale(max_over<16>(x.largest()));
+                    x = x.times(reciprocal(scale));
+                    if (!real) continue;
                     if (lane == 0) input_scales[row][span] = scale;
-                    *(uint2*)(group + lane % 4 * 16 + lane % 8 / 4 * 8) = {pack_f16(x.x * inverse, x.y * inverse),
-                                                                         pack_f16(x.z * inverse, x.w * inverse)};
-                } else if (span * 32 + lane < CHANNELS / 4) {
-                    u32* pair = (u32*)(group + lane % 2 * 32) + lane % 8 / 2;
-                    pair[0] = pack_bf16(x.x, x.y), pair[4] = pack_bf16(x.z, x.w);
+                    uint2* quads = (uint2*)group + lane % 2 * 4 + lane % 4 / 2;
+                    UNROLL for (int j = 0; j < 8; j += 4)
+                        quads[j / 2] = {pack_f16(x.at[j], x.at[j + 1]), pack_f16(x.at[j + 2], x.at[j + 3])};
+                } else if (real) {
+                    UNROLL for (int j = 0; j < 8; j += 2) ((u32*)group)[2 * j + lane % 4] = pack_bf16(x.at[j], x.at[j + 1]);
                 }
             }
         }
     }
 
     // Adds a unit's products to `sum`: rows lane / 4 and 8 below, tokens 2 (lane % 4) and the next.
-    DEVICE void multiply(const Arguments& a, float (&sum)[4], u32 unit, int slot) {
-        int lane = threadIdx.x % 32, token = lane / 4 % TOKENS, block = unit % DEPTH, row = token;
+    // `line` is the lane's first piece of the unit, and `staged` its first of the activations.
+    DEVICE void multiply(float (&sum)[4], u32 unit, u32 line, float weight_scale, const u8* staged, const float* scales) {
+        u32 token = threadIdx.x % 32 / 4 % TOKENS, block = COMBINES ? unit % DEPTH : unit, row = 0;
         bool routed = true;
         if (COMBINES) {
-            int expert = routing.experts[unit / DEPTH], picked = routing.slot[expert][token];
+            int picked = TOKENS == 1 ? unit / DEPTH : routing.slot[routing.experts[unit / DEPTH]][token];
             routed = picked >= 0, row = routed ? token * TOP_K + picked : 0;
         }
-        const uint4* x = (const uint4*)(staged(a) + row * STAGED_ROW + block * UNIT_CHANNELS * 2) + lane % 4;
-        uint4 b[UNIT_CHANNELS / 32];
-        UNROLL for (int i = 0; i < UNIT_CHANNELS / 32; i++) b[i] = x[4 * i];
-        float part[2][4] = {};
+        const uint4* x = (const uint4*)(staged + row * STAGED_ROW + block * UNIT_CHANNELS * 2);
+        float part[2][4] = {}, own = FP8 ? scales[row * SPANS + block] * weight_scale : 1;
         UNROLL for (int i = 0; i < 4; i++) {
             u32 w[4];
-            load_matrices(w, unit_address(a, slot) + swizzled(lane % 16, 2 * i + lane / 16));
+            load_matrices(w, line ^ 32 * i);
+            uint4 b = x[FP8 ? 4 * i : i / 2 * 4];
             if constexpr (FP8) {
                 u32 wide[2][4];
-                UNROLL for (int j = 0; j < 4; j++)
-#ifdef NOCVT
- wide[j / 2][j % 2] = wide[j / 2][j % 2 + 2] = w[j] & 0x8fff8fff;
-#else
- widen_fp8(w[j], wide[j / 2][j % 2], wide[j / 2][j % 2 + 2]);
-#endif
-                mma_f16(part[0], wide[0], b[i].x, b[i].y);
-                mma_f16(part[1], wide[1], b[i].z, b[i].w);
+                UNROLL for (int j = 0; j < 4; j++) widen_fp8(w[j], wide[j / 2][j % 2], wide[j / 2][j % 2 + 2]);
+                mma_f16(part[0], wide[0], b.x, b.y);
+                mma_f16(part[1], wide[1], b.z, b.w);
             } else {
-                mma_bf16(part[i % 2], w, i % 2 ? b[i / 2].z : b[i / 2].x, i % 2 ? b[i / 2].w : b[i / 2].y);
+                mma_bf16(part[i % 2], w, i % 2 ? b.z : b.x, i % 2 ? b.w : b.y);
             }
         }
-        float own = FP8 ? input_scales[row][block] * weight_scales[threadIdx.x / 32][slot] : 1;
         UNROLL for (int i = 0; i < (TOKENS == 1 ? 1 : 2); i++) {
-            float scale = TOKENS == 1 ? own : __shfl_sync(ALL_LANES, routed ? own : 0, lane % 4 * 8 + 4 * i);
-            if (COMBINES && scale == 0) continue;
+            float scale = TOKENS == 1 ? own : __shfl_sync(ALL_LANES, routed ? own : 0, threadIdx.x % 4 * 8 + 4 * i);
+            if (COMBINES && TOKENS > 1 && scale == 0) continue;
             sum[i] += (part[0][i] + part[1][i]) * scale, sum[i + 2] += (part[0][i + 2] + part[1][i + 2]) * scale;
         }
     }
@@ -201,7 +207,7 @@ struct Product {
             factor = rsqrtf(total * (1.0f / CHANNELS) + NORM_EPS);
         }
         float result = value[0] * factor;
-        Place at = place(a, first + tile);
+        Place at = place(first + tile);
         if constexpr (SINK == GATE) result = silu(result) * value[1] * factor;
         if constexpr (SINK == GATE && ROUTED) {
             int picked = routing.slot[at.expert][token];
@@ -209,78 +215,79 @@ struct Product {
             token = token * TOP_K + picked;
             result *= routing.weight[token];
         }
-        int index = token * a.columns + interleaved(at.column + row);
+        int column = interleaved(at.column + row), index = token * COLUMNS + column;
         // No other thread adds to this element; the atomic only spares the wait for a load.
         if (SINK == ADD) atomicAdd((float*)a.output + index, result);
         else if (SINK == STORE_F32) ((float*)a.output)[index] = result;
+        else if (SINK == GATE) Operand{a.output}.at<bf16>(token, column * 2, COLUMNS / 64) = pack_bf16(result, 0);
         else ((bf16*)a.output)[index] = pack_bf16(result, 0);
     }
 };
 
-#ifdef FINE
-#define PROBE_INIT u32 pr[9]
-#define PROBE(i) pr[i] = clock()
-#define PROBE_END PROBE(8); if (blockIdx.x == 5 && threadIdx.x == 0 && ((u64)a.started & 511) / 8 % 9 == 1) printf("FINE T%d sink%d K%d: init %d choose %d fetch %d wait %d stage %d loop %d sync %d finish %d\n", TOKENS, SINK, CHANNELS, pr[1]-pr[0], pr[2]-pr[1], pr[3]-pr[2], pr[4]-pr[3], pr[5]-pr[4], pr[6]-pr[5], pr[7]-pr[6], pr[8]-pr[7])
-#else
-#define PROBE_INIT
-#define PROBE(i)
-#define PROBE_END
-#endif
 template <int TOKENS>
 DEVICE void gemv(const Arguments& a) {
     using Shared = Product<TOKENS>;
     __shared__ Shared shared;
-    constexpr bool CHOOSES = ROUTED && SINK == GATE;
-    int warp = warp_index(), lane = threadIdx.x % 32, tokens = a.by_reads ? a.step->reads : a.step->tokens;
-    PROBE_INIT; PROBE(0);
+    u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32, own_token = lane / 4 % TOKENS;
+    int tokens = a.by_reads ? a.step->reads : a.step->tokens;
     if (!CHOOSES) a.admit_next();
-    if (lane < MAX_SLOTS) shared.landed[warp][lane].init(FP8 ? 2 : 1), publish_barriers();
-    if (SINK != ADD && blockIdx.x == 0 && threadIdx.x == 0) prefetch(a.norm, CHANNELS * 4);
-    __syncwarp();
+    if (lane < MAX_SLOTS) shared.slots[warp][lane].landed.init(FP8 ? 2 : 1), publish_barriers();
+    u8* staged = dynamic_shared<LINE>() + WARPS * a.slots * UNIT;
+    u8* units_here = held(dynamic_shared<LINE>() + warp * a.slots * UNIT);
+    u32 line = shared_address(held(units_here + swizzled(lane % 16, lane / 16)));
+    Slot* slots = held(shared.slots[warp]);
+    const u8* own_staged = held(staged + (COMBINES ? 0 : own_token * STAGED_ROW) + lane % 4 * 16);
+    const float* own_scales = held(shared.input_scales[COMBINES ? 0 : own_token]);
+    float* own_sums = held(&shared.sums[0][warp][lane % 4 * 2 % TOKENS][lane / 4]);
     if (ROUTED) shared.routing.clear();
     // The experts' second product starts only when the router's logits are whole, and may read them at once.
     if (CHOOSES) a.await_inputs(), a.admit_next();
-    PROBE(1);
     if (ROUTED) shared.routing.choose(a.router_logits, tokens);
-    PROBE(2);
 
-    int items = a.columns / TILE_ROWS * (CHOOSES ? shared.routing.picked() : 1);
-    int tiles = div_ceil(items - blockIdx.x, gridDim.x) * TILES_PER_ITEM;
-    int units = DEPTH * (COMBINES ? shared.routing.picked() : 1);
-    int next_tile = warp < units ? 0 : tiles, next_unit = warp;
-    auto fetch_next = [&](int slot) {
-        if (next_tile == tiles) return;
-        if (one_lane()) shared.fetch(a, next_tile, next_unit, slot);
-        if ((next_unit += WARPS) >= units) next_unit = warp, next_tile++;
+    u32 items = ACROSS * (CHOOSES ? shared.routing.picked() : 1), units = DEPTH * (COMBINES ? shared.routing.picked() : 1);
+    u32 tiles = (items - blockIdx.x + gridDim.x - 1) / gridDim.x * TILES_PER_ITEM;
+    // The warp's units are numbered through all tiles, and its lanes locate 32 at a time.
+    u32 each = COMBINES || DEPTH % WARPS ? (units + WARPS - 1 - warp) / WARPS : DEPTH / WARPS;
+    u32 fetched = 0, total = tiles * each, located;
+    auto fetch = [&](int slot) {
+        if (fetched % 32 == 0) {
+            u32 index = min(fetched + lane, total - 1);
+            located = shared.locate(a, index / each, index % each * WARPS + warp);
+        }
+        u64 unit = __shfl_sync(ALL_LANES, located, fetched++);
+        if (!one_lane()) return;
+        Barrier& landed = slots[slot].landed;
+        landed.expect(UNIT);
+        copy_bulk(shared_address(units_here) + slot * UNIT, a.weights.blocks + unit * UNIT, UNIT, landed, read_once());
+        if (FP8) copy_4(shared_address(&slots[slot].scale), a.weights.scales + unit / (BLOCK / UNIT)), landed.arrive_after_copies();
     };
-    ROLLED for (int slot = 0; slot < a.slots; slot++) fetch_next(slot);
-    PROBE(3);
-    if (!CHOOSES) a.await_inputs();
-    PROBE(4);
-    shared.stage(a, tokens);
+    u32 begun = clock();
+    ROLLED for (int slot = 0; slot < a.slots && fetched < total; slot++) {
+        // A burst would hold up the reads of the kernel that is running.
+        while (a.paced && (u32)clock() - begun < (slot * WARPS + warp) * PACE_CYCLES) __nanosleep(100);
+        fetch(slot);
+    }
+    shared.stage(a, staged, tokens);
     __syncthreads();
-    PROBE(5);
 
     Ring ring;
-    ROLLED for (int tile = 0; tile < tiles; tile++) {
-        int kept = tile % Shared::BATCH;
+    ROLLED for (u32 tile = 0; tile < tiles; tile++) {
         float sum[4] = {};
-        ROLLED for (int unit = warp; unit < units; unit += WARPS, ring.advance(a.slots)) {
-            shared.landed[warp][ring.slot].wait(ring.lap);
-            shared.multiply(a, sum, unit, ring.slot);
+        ROLLED for (u32 i = 0; i < each; i++, ring.advance(a.slots)) {
+            slots[ring.slot].landed.wait(ring.lap);
+            shared.multiply(sum, i * WARPS + warp, line + ring.slot * UNIT, slots[ring.slot].scale, own_staged, own_scales);
             __syncwarp();
-            fetch_next(ring.slot);
+            if (fetched < total) fetch(ring.slot);
         }
+        u32 kept = tile % Shared::BATCH;
+        float* to = own_sums + kept * (WARPS * TOKENS * TILE_ROWS);
         UNROLL for (int i = 0; i < 4; i++)
-            if (int token = lane % 4 * 2 + i % 2; token < TOKENS) shared.sums[kept][warp][token][lane / 4 + i / 2 * 8] = sum[i];
+            if (lane % 4 * 2 + i % 2 < TOKENS) to[i % 2 * TILE_ROWS + i / 2 * 8] = sum[i];
         if (kept + 1 < Shared::BATCH && tile + 1 < tiles) continue;
-        PROBE(6);
         __syncthreads();
-        PROBE(7);
         shared.finish(a, tokens, tile - kept, kept + 1);
         if (tile + 1 < tiles) __syncthreads();
     }
-    PROBE_END;
 }
 
 KERNEL __launch_bounds__(WARPS * 32, 2) gemv_1(ARGUMENTS a) { gemv<1>(a); }

@@ -25,10 +25,22 @@ DEVICE u64 page_offset(int page, int kv_head) { return ((u64)page * KV_HEADS + k
 DEVICE int key_offset(int token, int piece) { return piece / 8 * BLOCK + swizzled(token, piece); }
 constexpr int VALUES = HEAD_BLOCKS * BLOCK;
 
-// Activations as a product takes them: bf16 rows, or FP8 rows with a scale for each 128 channels.
+// Activations as a product takes them: bf16, or FP8 with a scale for each line. Rows come in tiles
+// of 128, and a tile holds its rows' first lines, swizzled, then their second lines, and so on.
+constexpr int OPERAND_ROWS = 128;
+
 struct Operand {
     u8* values;
     float* scales;  // null for bf16
+
+    // `depth` is the number of lines in a row.
+    DEVICE static u32 line(u32 row, u32 block, u32 depth) {
+        return (row / OPERAND_ROWS * depth + block) * OPERAND_ROWS + row % OPERAND_ROWS;
+    }
+    template <class T>
+    DEVICE T& at(u32 row, u32 byte, u32 depth) const {
+        return *(T*)(values + (u64)line(row, byte / LINE, depth) * LINE + (byte % LINE ^ row % 8 * 16));
+    }
 };
 
 // One or more matrices of a shape, with a scale for each block if they are FP8.

@@ -8,7 +8,7 @@ constexpr int SPANS = div_ceil(QUERY_WIDTH, 128);
 struct Arguments : Launch {
     const float4* means;
     const float* masses;
-    const uint2* unquantised;  // if set, the bf16 rows of longer chunks, to quantise as well
+    Operand unquantised;  // if set, the bf16 rows of longer chunks, to quantise as well
     Operand output;
 };
 
@@ -20,10 +20,9 @@ DEVICE void merge(const Arguments& a) {
     bool real = row < a.step->tokens && quad < QUERY_WIDTH / 4;
     Token token = real ? a.step->token[row] : Token{};
     a.await_inputs();
-    if (!real || !(token.splits || a.unquantised)) return;
+    if (!real || !(token.splits || a.unquantised.values)) return;
 
-    u64 at = (u64)row * (QUERY_WIDTH / 4) + quad;
-    float4 sum = token.splits ? float4{} : unpack_bf16(a.unquantised[at]);
+    float4 sum = token.splits ? float4{} : unpack_bf16(a.unquantised.at<uint2>(row, quad * 8, QUERY_WIDTH / 64));
     float reference = MINUS_INFINITY, total = token.splits ? 0 : 1;
     for (int done = 0; done < token.splits; done += IN_FLIGHT) {
         const float4* first_mean = a.means + (u64)(token.first_split + done) * (QUERY_WIDTH / 4) + quad;
@@ -48,10 +47,10 @@ DEVICE void merge(const Arguments& a) {
     if (a.output.scales) {
         sum = {sum.x * factor, sum.y * factor, sum.z * factor, sum.w * factor};
         float scale = fp8_scale(largest_in_warp(sum)), inverse = reciprocal(scale);
-        ((u32*)a.output.values)[at] = pack_fp8(sum.x * inverse, sum.y * inverse, sum.z * inverse, sum.w * inverse);
-        if (threadIdx.x % 32 == 0) a.output.scales[at / 32] = scale;
+        a.output.at<u32>(row, quad * 4, SPANS) = pack_fp8(sum.x * inverse, sum.y * inverse, sum.z * inverse, sum.w * inverse);
+        if (threadIdx.x % 32 == 0) a.output.scales[Operand::line(row, quad / 32, SPANS)] = scale;
     } else {
-        ((uint2*)a.output.values)[at] = {pack_bf16(sum.x * factor, sum.y * factor), pack_bf16(sum.z * factor, sum.w * factor)};
+        a.output.at<uint2>(row, quad * 8, QUERY_WIDTH / 64) = {pack_bf16(sum.x * factor, sum.y * factor), pack_bf16(sum.z * factor, sum.w * factor)};
     }
 }
 

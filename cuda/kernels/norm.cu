@@ -9,9 +9,8 @@ struct Arguments : Launch {
     Eight* residual;
     const uint4* parts;   // bf16 rows to add, `part_count` a token: experts' outputs or partial sums
     const Eight* weight;  // null to add and no more
-    uint4* plain;         // the bf16 result, if wanted
-    Operand quantised;    // the FP8 result, if wanted
-    int* counts;          // experts' counters to clear, if any
+    Operand plain, quantised;  // the result in bf16 and in FP8, each if wanted
+    int* counts;          // if experts come next, their counters to clear
     int part_count;
     int by_reads;  // rows are the step's reads, and the stream is left as it was
 };
@@ -63,13 +62,14 @@ KERNEL __launch_bounds__(THREADS, ROUNDS == 1 ? 4 : 2) norm_rows(ARGUMENTS a) {
 
     UNROLL for (int round = 0; round < ROUNDS; round++) {
         int piece = round * THREADS + threadIdx.x;
-        u64 at = row * PIECES + piece;
         UNROLL for (int i = 0; i < 8; i++) x[round].at[i] *= inverse * weight[round].at[i];
         float scale = fp8_scale(max_over<16>(x[round].largest()));
         if (piece >= PIECES) break;
-        if (a.plain) a.plain[at] = x[round].to_bf16();
+        if (a.plain.values) a.plain.at<uint4>(row, piece * 16, HIDDEN / 64) = x[round].to_bf16();
         if (!a.quantised.values) continue;
-        ((uint2*)a.quantised.values)[at] = x[round].times(reciprocal(scale)).to_fp8();
-        if (piece % 16 == 0) a.quantised.scales[at / 16] = scale;
+        a.quantised.at<uint2>(row, piece * 8, HIDDEN / 128) = x[round].times(reciprocal(scale)).to_fp8();
+        // Experts gather their rows, and want each one's scales together.
+        u32 at = a.counts ? (row * PIECES + piece) / 16 : Operand::line(row, piece / 16, HIDDEN / 128);
+        if (piece % 16 == 0) a.quantised.scales[at] = scale;
     }
 }

@@ -1,16 +1,13 @@
 // Causal flash attention over the paged cache for chunks of several tokens.
 //
-// Persistent blocks take tiles of 128 query rows, costliest first, and walk the keys 128 at a time.
-// Two warpgroups take turns on the tensor cores, so that one's softmax runs beside the other's
-// products; a third loads.
-#include "layout.cuh"
+// Persistent blocks take tiles of 192 query rows, costliest first, and walk the keys 128 at a time.
+// Three warpgroups take 64 rows each, so that one's softmax runs beside the others' products; a
+// fourth loads.
+#include "rotary.cuh"
 #include "step.cuh"
 #include "wgmma.cuh"
 
-#ifndef PSTAGES
-#define PSTAGES 3
-#endif
-constexpr int ROWS = 128, KEYS = 128, STAGES = PSTAGES, MULTIPLIERS = 256, THREADS = 384;
+constexpr int ROWS = 192, KEYS = 128, STAGES = 5, MULTIPLIERS = 384, THREADS = 512;
 constexpr int SLAB = 128 * LINE, BUFFER = HEAD_BLOCKS * SLAB;
 constexpr float EXPONENT = ATTENTION_SCALE * LOG2_E;
 
@@ -19,76 +16,93 @@ constexpr float EXPONENT = ATTENTION_SCALE * LOG2_E;
 constexpr float HEADROOM = 8;
 
 struct Arguments : Launch {
+    Rotary rotary;
     const bf16* qkv;
     const u8* cache;
     Operand output;
+    int final_layer;
 };
 
-struct Queue {
-    Barrier full[STAGES], empty[STAGES];
-};
-
+// Keys and values take turns in one ring.
 struct Shared {
-    Barrier queries_full, queries_empty;
-    Queue keys, values;
+    Barrier full[STAGES], empty[STAGES];
+    Eight frequencies[HEAD_LANES / 2], query_norm[HEAD_LANES];
 };
 
-DEVICE u32 queries_address() { return shared_address(dynamic_shared()); }
-DEVICE u32 keys_address(int slot) { return queries_address() + (1 + slot) * BUFFER; }
-DEVICE u32 values_address(int slot) { return keys_address(STAGES + slot); }
+DEVICE u32 stage(int slot) { return shared_address(dynamic_shared()) + slot * BUFFER; }
+DEVICE u8* own_queries(int warpgroup) { return dynamic_shared() + STAGES * BUFFER + warpgroup * HEAD_BLOCKS * BLOCK; }
 
 DEVICE int position(const Tile& tile, int row) { return tile.cached + (tile.first_row + min(row, tile.rows - 1)) / GROUP; }
 
-// A query row's first element in rows of the given width.
-DEVICE u64 element(const Tile& tile, int kv_head, int row, int width) {
+struct Query {
+    u32 token, channel;
+
+    DEVICE const bf16* in(const bf16* qkv) const { return qkv + (u64)token * QKV_WIDTH + channel; }
+};
+
+DEVICE Query query(const Tile& tile, int kv_head, int row) {
     u32 packed = tile.first_row + min(row, tile.rows - 1);
-    return (u64)(tile.first_token + packed / GROUP) * width + (kv_head * GROUP + packed % GROUP) * HEAD_DIM;
+    return {tile.first_token + packed / GROUP, (kv_head * GROUP + packed % GROUP) * HEAD_DIM};
 }
 
 // Deals the tiles to the blocks back and forth, which evens out their falling costs.
 template <class Take>
-DEVICE void each_tile(const Step* step, Take take) {
-    int count = step->tiles * KV_HEADS;
+DEVICE void each_tile(const Arguments& a, Take take) {
+    const Tile* tiles = a.final_layer ? a.step->read_tile : a.step->tile;
+    int count = (a.final_layer ? a.step->read_tiles : a.step->tiles) * KV_HEADS;
     for (int round = 0;; round++) {
         int index = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
         if (index >= count) return;
-        take(step->tile[index / KV_HEADS], index % KV_HEADS, round % 2);
+        take(tiles[index / KV_HEADS], index % KV_HEADS);
     }
 }
 
 DEVICE void load_cache(const Arguments& a, Shared& shared) {
     Ring ring;
-    each_tile(a.step, [&](Tile tile, int kv_head, int) {
+    each_tile(a, [&](Tile tile, int kv_head) {
         const int* pages = a.step->page + tile.first_page;
         int last = position(tile, ROWS) / PAGE_TOKENS;
-        ROLLED for (int page = 0; page <= last; page += 2, ring.advance(STAGES)) {
+        ROLLED for (int page = 0; page <= last; page += 2) {
             // Past the last page, that page stands in: its keys are masked and its values finite.
             const u8* from[2] = {a.cache + page_offset(pages[page], kv_head),
                                  a.cache + page_offset(pages[min(page + 1, last)], kv_head)};
-            auto load = [&](Queue& queue, u32 to, int offset) {
-                queue.empty[ring.slot].wait(ring.lap ^ 1);
-                queue.full[ring.slot].expect(BUFFER);
+            ROLLED for (int offset = 0; offset <= VALUES; offset += VALUES, ring.advance(STAGES)) {
+                shared.empty[ring.slot].wait(ring.lap ^ 1);
+                shared.full[ring.slot].expect(BUFFER);
                 UNROLL for (int i = 0; i < 2 * HEAD_BLOCKS; i++)
-                    copy_bulk(to + i * BLOCK, from[i % 2] + offset + i / 2 * BLOCK, BLOCK, queue.full[ring.slot], read_again());
-            };
-            load(shared.keys, keys_address(ring.slot), 0);
-            load(shared.values, values_address(ring.slot), VALUES);
+                    copy_bulk(stage(ring.slot) + i * BLOCK, from[i % 2] + offset + i / 2 * BLOCK, BLOCK, shared.full[ring.slot], read_again());
+            }
         }
     });
 }
 
-// Two warps: eight threads a line.
-DEVICE void load_queries(const Arguments& a, Shared& shared) {
-    each_tile(a.step, [&](Tile tile, int kv_head, int lap) {
-        shared.queries_empty.wait(lap ^ 1);
-        int piece = threadIdx.x % 8;
-        _Pragma("unroll 2") for (int row = threadIdx.x % 64 / 8; row < ROWS; row += 8) {
-            const bf16* from = a.qkv + element(tile, kv_head, row, QKV_WIDTH) + piece * 8;
-            UNROLL for (int i = 0; i < HEAD_BLOCKS; i++) copy_16(queries_address() + i * SLAB + swizzled(row, piece), from + i * 64);
+// Norms and rotates a warpgroup's queries into shared memory. Four threads take a row, and each
+// holds both channels of its pairs.
+DEVICE void prepare_queries(const Arguments& a, const Shared& shared, const Tile& tile, int kv_head, int warpgroup) {
+    constexpr int PIECES = HEAD_LANES / 4;
+    uint4 packed[2][PIECES];
+    auto piece = [](int i) { return 4 * i + threadIdx.x % 4; };
+    UNROLL for (int h = 0; h < 2; h++)
+        UNROLL for (int i = 0; i < PIECES; i++) packed[h][i] = ((const uint4*)query(tile, kv_head, product_row() + 8 * h).in(a.qkv))[piece(i)];
+    UNROLL for (int h = 0; h < 2; h++) {
+        int row = product_row() + 8 * h, at = position(tile, row);
+        float squares = 0;
+        UNROLL for (int i = 0; i < PIECES; i++) squares += Eight::from_bf16(packed[h][i]).squares();
+        float factor = a.rotary.query_norm ? inverse_rms(sum_over<4>(squares)) : 1;
+        UNROLL for (int i = 0; i < PIECES / 2; i++) {
+            int j = i + PIECES / 2;
+            Eight x = Eight::from_bf16(packed[h][i]), y = Eight::from_bf16(packed[h][j]), frequency = shared.frequencies[piece(i)];
+            Eight x_norm = shared.query_norm[piece(i)], y_norm = shared.query_norm[piece(j)];
+            UNROLL for (int c = 0; c < 8; c++) {
+                float2 by = turn(at, frequency.at[c]);
+                float first = x.at[c] * factor * x_norm.at[c], second = y.at[c] * factor * y_norm.at[c];
+                x.at[c] = first * by.x - second * by.y, y.at[c] = second * by.x + first * by.y;
+            }
+            *(uint4*)(own_queries(warpgroup) + key_offset(row % 64, piece(i))) = x.to_bf16();
+            *(uint4*)(own_queries(warpgroup) + key_offset(row % 64, piece(j))) = y.to_bf16();
         }
-        shared.queries_full.arrive_after_copies();
-    });
-    await_copies();
+    }
+    asm volatile("fence.proxy.async.shared::cta; bar.sync %0, 128;" ::"r"(1 + warpgroup) : "memory");
 }
 
 // The running softmax of a thread's two rows.
@@ -117,120 +131,69 @@ struct Softmax {
     }
 };
 
-DEVICE void await_turn(int warpgroup) { asm volatile("bar.sync %0, %1;" ::"r"(1 + warpgroup), "n"(MULTIPLIERS) : "memory"); }
-DEVICE void pass_turn(int warpgroup) { asm volatile("bar.arrive %0, %1;" ::"r"(2 - warpgroup), "n"(MULTIPLIERS) : "memory"); }
-
 DEVICE void attend(const Arguments& a, Shared& shared, int warpgroup) {
-    Ring key_ring, value_ring;
-    auto release = [](Barrier& empty) {
-        if (threadIdx.x % 32 == 0) empty.arrive();
+    Ring ring;
+    // Runs the products that `issue` makes of the next stage, into `result`.
+    auto use_stage = [&](auto& result, auto issue) {
+        shared.full[ring.slot].wait(ring.lap);
+        begin_products();
+        issue(stage(ring.slot));
+        await_products(result);
+        if (threadIdx.x % 32 == 0) shared.empty[ring.slot].arrive();
+        ring.advance(STAGES);
     };
-    if (warpgroup == 1) pass_turn(warpgroup);
-    each_tile(a.step, [&](Tile tile, int kv_head, int lap) {
-        float scores[KEYS / 2], sum[HEAD_DIM / 2] = {};
-        u32 weights[KEYS / 4];
+    each_tile(a, [&](Tile tile, int kv_head) {
+        prepare_queries(a, shared, tile, kv_head, warpgroup);
+        float sum[HEAD_DIM / 2] = {};
         Softmax softmax;
         int last = __shfl_sync(ALL_LANES, position(tile, ROWS) / KEYS, 0);
         int unmasked = __shfl_sync(ALL_LANES, (position(tile, warpgroup * 64) + 1) / KEYS, 0);
-        int visible_0 = position(tile, product_row()) - threadIdx.x % 4 * 2;
-        int visible_1 = position(tile, product_row() + 8) - threadIdx.x % 4 * 2;
-
-        auto start_scores = [&] {
-            await_turn(warpgroup);
-            u64 queries = describe(queries_address() + warpgroup * BLOCK), keys = describe(keys_address(key_ring.slot));
-            begin_products();
-            UNROLL for (int k = 0; k < HEAD_DIM / 16; k++) {
-                int offset = (k / 4 * SLAB + k % 4 * 32) >> 4;
-                multiply<false>(scores, queries + offset, keys + offset, k);
-            }
-            commit_products();
-        };
-        auto await_keys = [&] { shared.keys.full[key_ring.slot].wait(key_ring.lap); };
-        auto weigh_scores = [&](int block, bool masked) {
-            release(shared.keys.empty[key_ring.slot]);
-            key_ring.advance(STAGES);
-            if (block == last) release(shared.queries_empty);
-            softmax.weigh(scores, masked, visible_0 - block * KEYS, visible_1 - block * KEYS);
-            // This wait is a loop, which also keeps the compiler from awaiting the values before the softmax.
-            pin(scores);
-            if (block < last) await_keys();
-        };
-        auto pack_weights = [&] {
-            UNROLL for (int i = 0; i < KEYS / 4; i++) weights[i] = pack_bf16(scores[2 * i], scores[2 * i + 1]);
-        };
-        auto start_values = [&] {
-            shared.values.full[value_ring.slot].wait(value_ring.lap);
-            u64 values = describe(values_address(value_ring.slot), SLAB);
-            begin_products();
-            UNROLL for (int k = 0; k < KEYS / 16; k++) multiply_registers(sum, weights + 4 * k, values + (k * 16 * LINE >> 4), true);
-            commit_products();
-        };
-        auto finish_values = [&] {
-            await_products<0>(sum);
-            release(shared.values.empty[value_ring.slot]);
-            value_ring.advance(STAGES);
-        };
-
-        shared.queries_full.wait(lap);
-        await_keys();
-        start_scores();
-        pass_turn(warpgroup);
-        await_products<0>(scores);
-        weigh_scores(0, true);
-        pack_weights();
         auto take_block = [&](int block, bool masked) {
-            start_scores();
-            start_values();
-            pass_turn(warpgroup);
-            await_products<1>(scores);
-            weigh_scores(block, masked);
-            finish_values();
-            pack_weights();
+            float scores[KEYS / 2];
+            use_stage(scores, [&](u32 keys) {
+                u64 queries = describe(shared_address(own_queries(warpgroup)));
+                UNROLL for (int k = 0; k < HEAD_DIM / 16; k++)
+                    multiply<false>(scores, queries + ((k / 4 * BLOCK + k % 4 * 32) >> 4), describe(keys) + ((k / 4 * SLAB + k % 4 * 32) >> 4), k);
+            });
+            int first = block * KEYS + threadIdx.x % 4 * 2;
+            softmax.weigh(scores, masked, position(tile, product_row()) - first, position(tile, product_row() + 8) - first);
+            u32 weights[KEYS / 16][4];
+            UNROLL for (int i = 0; i < KEYS / 4; i++) weights[i / 4][i % 4] = pack_bf16(scores[2 * i], scores[2 * i + 1]);
             if (__any_sync(ALL_LANES, softmax.correction[0] != 1 || softmax.correction[1] != 1))
                 UNROLL for (int i = 0; i < HEAD_DIM / 2; i++) sum[i] *= softmax.correction[i / 2 % 2];
+            use_stage(sum, [&](u32 values) {
+                UNROLL for (int k = 0; k < KEYS / 16; k++) multiply(sum, weights[k], describe(values, SLAB) + (k * 16 * LINE >> 4));
+            });
         };
-        int block = 1;
+        int block = 0;
         ROLLED for (; block < unmasked; block++) take_block(block, false);
         ROLLED for (; block <= last; block++) take_block(block, true);
-        start_values();
-        finish_values();
 
         UNROLL for (int h = 0; h < 2; h++) {
             int row = product_row() + 8 * h;
             float factor = reciprocal(sum_over<4>(softmax.total[h]));
-            u64 at = element(tile, kv_head, row, QUERY_WIDTH);
-#if HEAD_DIM == 128
-            if (a.output.scales) {
-                store_fp8(sum, h, factor, a.output.values + at, a.output.scales + at / 128, row < tile.rows);
-                continue;
-            }
-#endif
-            store_bf16(sum, h, factor, (bf16*)a.output.values + at, row < tile.rows ? HEAD_DIM : 0);
+            Query to = query(tile, kv_head, row);
+            if (a.output.scales) store_operand<HEAD_DIM == 128>(sum, h, factor, a.output, to.token, to.channel, QUERY_WIDTH, row < tile.rows);
+            else store_operand<false>(sum, h, factor, a.output, to.token, to.channel, QUERY_WIDTH, row < tile.rows);
         }
     });
-    if (warpgroup == 0) await_turn(warpgroup);
 }
 
 KERNEL __launch_bounds__(THREADS, 1) prefill(ARGUMENTS a) {
     __shared__ Shared shared;
     int warp = warp_index();
-    a.admit_next();
-    if (threadIdx.x == 0) {
-        shared.queries_full.init(64), shared.queries_empty.init(MULTIPLIERS / 32);
-        for (int slot = 0; slot < STAGES; slot++) {
-            shared.keys.full[slot].init(1), shared.keys.empty[slot].init(MULTIPLIERS / 32);
-            shared.values.full[slot].init(1), shared.values.empty[slot].init(MULTIPLIERS / 32);
-        }
-        publish_barriers();
-    }
+    if (threadIdx.x < HEAD_DIM) ((float*)shared.query_norm)[threadIdx.x] = a.rotary.query_norm ? a.rotary.query_norm[threadIdx.x] : 1;
+    if (threadIdx.x < HEAD_DIM / 2) ((float*)shared.frequencies)[threadIdx.x] = a.rotary.frequencies[threadIdx.x];
+    if (threadIdx.x < STAGES) shared.full[threadIdx.x].init(1), shared.empty[threadIdx.x].init(MULTIPLIERS / 32), publish_barriers();
     __syncthreads();
+    // Decode attention follows, and runs beside this kernel on the strength of its wait.
     a.await_inputs();
+    a.admit_next();
     if (warp < MULTIPLIERS / 32) {
-        take_registers<232>();
+        take_registers<160>();
         attend(a, shared, warp / 4);
     } else {
-        give_up_registers<40>();
-        if (warp % 4 >= 2) load_queries(a, shared);
-        else if (warp % 4 == 0 && one_lane()) load_cache(a, shared);
+        give_up_registers<32>();
+        if (warp % 4 == 0 && one_lane()) load_cache(a, shared);
     }
 }

@@ -8,12 +8,13 @@ struct Arguments : Launch {
     const float* logits;  // `part_count` partial sums a token
     Lists lists;
     int part_count;
+    int final_layer;  // where only the tokens that are read matter
 };
 
 KERNEL route(ARGUMENTS a) {
     a.admit_next();
     int token = (blockIdx.x * blockDim.x + threadIdx.x) / 32, lane = threadIdx.x % 32;
-    bool real = token < a.step->tokens;
+    bool real = token < a.step->tokens && (!a.final_layer || a.step->token[token].is_read);
     a.await_inputs();
     if (!real) return;
 

@@ -9,7 +9,7 @@ struct Token {
     int id;  // or, if negative, the complement of the row whose last draw it is
     int position;
     int page;
-    int ends_chunk;
+    short ends_chunk, is_read;
     int first_split, splits;  // none unless it is alone in its chunk
 };
 
@@ -20,7 +20,7 @@ struct Split {
     int first_page, pages;  // in `Step::page`
 };
 
-// 128 query rows of a longer chunk. A row is one token and one head of a KV head's group.
+// Up to 192 query rows of a longer chunk. A row is one token and one head of a KV head's group.
 struct Tile {
     int first_token, cached;  // of the chunk
     int first_row, rows;
@@ -44,11 +44,12 @@ struct Answer {
 };
 
 struct Step {
-    int tokens, reads, splits, tiles;
+    int tokens, reads, splits, tiles, read_tiles;
     const Read* read;
     const Token* token;
     const Split* split;
     const Tile* tile;
+    const Tile* read_tile;  // those with a token that is read, which are all that the last layer needs
     const int* page;
     Answer* answer;  // in host memory
 };
@@ -61,7 +62,7 @@ struct Launch {
     // Lets the next kernel start and fetch its weights.
     DEVICE void admit_next() const { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 
-    // Returns once all earlier kernels have ended. No block may end without it.
+    // Returns once all earlier kernels have ended. Some block of every kernel must call it.
     DEVICE void await_inputs() const {
         asm volatile("griddepcontrol.wait;" ::: "memory");
         if (started && blockIdx.x == 0 && threadIdx.x == 0) {

@@ -2,7 +2,7 @@
 //
 // Thread t holds, in sum[4j + 2h + b], row 16 (t / 32) + t % 32 / 4 + 8h and column 8j + 2 (t % 4) + b.
 #pragma once
-#include "numbers.cuh"
+#include "layout.cuh"
 
 // Describes lines of 128 bytes. `next_block` matters only where the lines run across the columns.
 DEVICE u64 describe(u32 address, u32 next_block = 16) {
@@ -11,19 +11,12 @@ DEVICE u64 describe(u32 address, u32 next_block = 16) {
 }
 
 DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// Keeps the compiler from moving work on these registers across this point.
+// Waits for the products, after which `sum` may be read.
 template <int N>
-DEVICE void pin(float (&values)[N]) {
-    UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+f"(values[i])::"memory");
-}
-
-// Waits for all but the last PENDING commits, after which `sum` may be read.
-template <int PENDING, int N>
 DEVICE void await_products(float (&sum)[N]) {
-    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
-    pin(sum);
+    asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+    UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+f"(sum[i])::"memory");
 }
 
 #define SUM_4(i) "+f"(sum[i]), "+f"(sum[i + 1]), "+f"(sum[i + 2]), "+f"(sum[i + 3])
@@ -55,9 +48,10 @@ DEVICE void multiply(float (&sum)[N], u64 a, u64 b, bool add) {
         WGMMA(32, "m64n64k16.f32.bf16.bf16", "%34", "%32, %33, add, 1, 1, 0, 0", "l"(a), "l"(b));
 }
 
-// sum (+)= a b, with a in registers
+// sum += a b in bf16, with a in registers
 template <int N>
-DEVICE void multiply_registers(float (&sum)[N], const u32* a, u64 b, bool add) {
+DEVICE void multiply(float (&sum)[N], const u32 (&a)[4], u64 b) {
+    constexpr bool add = true;
     if constexpr (N == 64)
         WGMMA(64, "m64n128k16.f32.bf16.bf16", "%69", "{%64, %65, %66, %67}, %68, add, 1, 1, 1", "r"(a[0]), "r"(a[1]),
               "r"(a[2]), "r"(a[3]), "l"(b));
@@ -77,20 +71,22 @@ DEVICE Eight channels(const float (&sum)[N], int h, int group) {
     return eight;
 }
 
-// Stores the first `width` channels of row h, times `factor`, as bf16.
-template <int N>
-DEVICE void store_bf16(const float (&sum)[N], int h, float factor, bf16* row, int width) {
-    UNROLL for (int group = 0; group < N / 16; group++)
-        if (32 * group < width) ((uint4*)row)[4 * group + threadIdx.x % 4] = channels(sum, h, group).times(factor).to_bf16();
-}
-
-// Stores the 128 channels of row h, times `factor`, as FP8. The whole warp must call it.
-DEVICE void store_fp8(const float (&sum)[64], int h, float factor, u8* row, float* scale, bool wanted) {
-    float largest = 0;
-    UNROLL for (int group = 0; group < 4; group++) largest = fmaxf(largest, channels(sum, h, group).largest());
-    float unit = fp8_scale(max_over<4>(largest)), inverse = reciprocal(unit);
-    if (!wanted) return;
-    UNROLL for (int group = 0; group < 4; group++)
-        ((uint2*)row)[4 * group + threadIdx.x % 4] = channels(sum, h, group).times(inverse).to_fp8();
-    if (threadIdx.x % 4 == 0) *scale = unit * factor;
+// Stores the thread's part of row h, times `factor`, in an operand `width` channels wide, from
+// channel `first`. The whole warp must call it.
+template <bool AS_FP8, int N>
+DEVICE void store_operand(const float (&sum)[N], int h, float factor, const Operand& to, u32 row, u32 first, u32 width, bool wanted) {
+    u32 own = first + threadIdx.x % 4 * 8;
+    if constexpr (AS_FP8) {
+        float largest = 0;
+        UNROLL for (int group = 0; group < 4; group++) largest = fmaxf(largest, channels(sum, h, group).largest());
+        float unit = fp8_scale(max_over<4>(largest)), inverse = reciprocal(unit);
+        if (!wanted) return;
+        UNROLL for (int group = 0; group < 4; group++)
+            to.at<uint2>(row, own + 32 * group, width / 128) = channels(sum, h, group).times(inverse).to_fp8();
+        if (own == first) to.scales[Operand::line(row, first / 128, width / 128)] = unit * factor;
+    } else {
+        UNROLL for (int group = 0; group < N / 16; group++)
+            if (wanted && first + 32 * group < width)
+                to.at<uint4>(row, 2 * (own + 32 * group), width / 64) = channels(sum, h, group).times(factor).to_bf16();
+    }
 }

@@ -43,7 +43,7 @@ pub struct Cuda {
     descriptor: Descriptor,
     program: Program,
     /// What a token needs between the two products of the widest MLP.
-    inner_bytes: usize,
+    inner: [usize; 2],
     idle: Vec<Slot>,
     in_flight: VecDeque<(Slot, Mark)>,
     tokens: usize,
@@ -96,7 +96,7 @@ impl Cuda {
             weights,
             descriptor: Descriptor::new(config, gpu.multiprocessors),
             program: Program::new(setting),
-            inner_bytes: 0,
+            inner: [0; 2],
             idle: Vec::new(),
             in_flight: VecDeque::new(),
             tokens: 0,
@@ -120,7 +120,7 @@ impl Cuda {
     }
 
     fn plan(&self, limits: &Limits) -> Vec<usize> {
-        workspace::plan(self.config(), limits, &self.descriptor, self.inner_bytes)
+        workspace::plan(self.config(), limits, &self.descriptor, self.inner)
     }
 
     /// Makes the list of launches, and loads their kernels.
@@ -178,7 +178,7 @@ impl Backend for Cuda {
     fn mlps(&mut self, mlps: &[MlpWeights]) -> Result<Mlps> {
         let inner = mlps[0].gate.values.rows;
         let rows = self.config().routing.map_or(1, |routing| routing.top_k.min(mlps.len()));
-        self.inner_bytes = self.inner_bytes.max(workspace::operand_bytes(rows * inner, false));
+        self.inner[usize::from(mlps.len() > 1)] = inner;
         let few_tokens = &mut self.program.setting.few_tokens;
         *few_tokens = program::few_tokens(rows, inner).min(*few_tokens);
         self.weights.mlps(mlps)

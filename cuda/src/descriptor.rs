@@ -9,7 +9,7 @@ use bytemuck::{Pod, Zeroable, bytes_of, cast_slice};
 /// Tokens in a page.
 pub const PAGE_TOKENS: u32 = 64;
 /// Query rows in a tile of prefill attention.
-const TILE_ROWS: u32 = 128;
+const TILE_ROWS: u32 = 192;
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -17,7 +17,8 @@ struct Token {
     id: u32,
     position: u32,
     page: u32,
-    ends_chunk: u32,
+    ends_chunk: u16,
+    is_read: u16,
     first_split: u32,
     splits: u32,
 }
@@ -59,8 +60,8 @@ struct Read {
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct Header {
-    counts: [u32; 4],
-    arrays: [u64; 5],
+    counts: [u32; 6],
+    arrays: [u64; 6],
     answers: u64,
 }
 
@@ -113,6 +114,7 @@ pub struct Descriptor {
     reads: Vec<Read>,
     splits: Vec<Split>,
     tiles: Vec<Tile>,
+    read_tiles: Vec<Tile>,
     pages: Vec<u32>,
     pub keys: Keys,
 }
@@ -127,6 +129,7 @@ impl Descriptor {
             reads: Vec::new(),
             splits: Vec::new(),
             tiles: Vec::new(),
+            read_tiles: Vec::new(),
             pages: Vec::new(),
             keys: Keys::default(),
         }
@@ -150,7 +153,7 @@ impl Descriptor {
             + size_of::<Read>() * limits.step_reads as usize
             + size_of::<Token>() * tokens
             + size_of::<Split>() * self.max_splits(rows)
-            + size_of::<Tile>() * (rows + tokens * self.group as usize / TILE_ROWS as usize)
+            + size_of::<Tile>() * 2 * (rows + tokens * self.group as usize / TILE_ROWS as usize)
             + size_of::<u32>() * rows * limits.context.div_ceil(PAGE_TOKENS) as usize
     }
 
@@ -166,6 +169,15 @@ impl Descriptor {
         let split_pages = pages.div_ceil(self.split_goal(lone().count()) as u32);
         step.chunks.iter().for_each(|chunk| self.add(chunk, split_pages));
         self.tiles.sort_by_key(|tile| Reverse(tile.cached + tile.first_row / self.group));
+        for read in &self.reads {
+            self.tokens[read.token as usize].is_read = 1;
+        }
+        self.read_tiles.clear();
+        self.read_tiles.extend(self.tiles.iter().filter(|tile| {
+            let token =
+                |row: u32| (tile.first_token + (tile.first_row + row) / self.group) as usize;
+            self.tokens[token(0)..=token(tile.rows - 1)].iter().any(|token| token.is_read == 1)
+        }));
         Sizes {
             tokens: self.tokens.len(),
             reads: self.reads.len(),
@@ -220,7 +232,15 @@ impl Descriptor {
         self.tokens.extend(ids.iter().zip(cached..).map(|(&id, position)| {
             let (page, ends_chunk) =
                 (pages[(position / PAGE_TOKENS) as usize], position + 1 == end);
-            Token { id, position, page, ends_chunk: ends_chunk.into(), first_split, splits }
+            Token {
+                id,
+                position,
+                page,
+                ends_chunk: ends_chunk.into(),
+                is_read: 0,
+                first_split,
+                splits,
+            }
         }));
         self.reads.extend(chunk.reads.iter().map(|read| {
             let (given, sampling) = match read.pick {
@@ -245,11 +265,12 @@ impl Descriptor {
     pub fn write(&self, to: &mut [u8], base: u64, answers: u64) -> usize {
         let mut end = size_of::<Header>();
         // Reads go first, as only they need eight-byte alignment.
-        let arrays: [&[u8]; 5] = [
+        let arrays: [&[u8]; 6] = [
             cast_slice(&self.reads),
             cast_slice(&self.tokens),
             cast_slice(&self.splits),
             cast_slice(&self.tiles),
+            cast_slice(&self.read_tiles),
             cast_slice(&self.pages),
         ];
         let arrays = arrays.map(|bytes| {
@@ -258,7 +279,14 @@ impl Descriptor {
             to[start..end].copy_from_slice(bytes);
             base + start as u64
         });
-        let counts = [self.tokens.len(), self.reads.len(), self.splits.len(), self.tiles.len()];
+        let counts = [
+            self.tokens.len(),
+            self.reads.len(),
+            self.splits.len(),
+            self.tiles.len(),
+            self.read_tiles.len(),
+            0,
+        ];
         let header = Header { counts: counts.map(|count| count as u32), arrays, answers };
         to[..size_of::<Header>()].copy_from_slice(bytes_of(&header));
         end

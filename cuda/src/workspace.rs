@@ -7,7 +7,11 @@ use crate::driver::{Buffer, Gpu};
 use crate::kernels::MAX_PARTS;
 
 /// Products of more rows than this are not split by depth.
-pub const MAX_SPLIT_ROWS: usize = 1024;
+pub const MAX_SPLIT_ROWS: usize = 4096;
+/// Rows in a tile of activations.
+pub const OPERAND_ROWS: usize = 128;
+/// Launches in a row that each have a counter of their own, far more than can overlap.
+pub const TILE_COUNTERS: usize = 64;
 /// Bytes between two experts' counters.
 pub const COUNTER_BYTES: usize = 128;
 
@@ -29,6 +33,8 @@ pub enum Space {
     Masses,
     RouterLogits,
     Counts,
+    /// The counters by which products deal their tiles.
+    TilesTaken,
     Lists,
     /// Between an MLP's two products.
     Inner,
@@ -40,6 +46,11 @@ pub enum Space {
 /// Bytes of `elements` activations: bf16, or FP8 followed by their scales.
 pub fn operand_bytes(elements: usize, fp8: bool) -> usize {
     if fp8 { elements + elements / SCALE_BLOCK * 4 } else { elements * 2 }
+}
+
+/// Activations between the two products of an MLP. Each expert's rows start a tile.
+pub fn inner_elements(tokens: usize, top_k: usize, experts: usize, width: usize) -> usize {
+    ((tokens * top_k).div_ceil(OPERAND_ROWS) + experts) * OPERAND_ROWS * width
 }
 
 /// The width in memory of a product's rows.
@@ -58,7 +69,7 @@ pub fn plan(
     config: &Config,
     limits: &Limits,
     descriptor: &Descriptor,
-    inner_bytes: usize,
+    inner: [usize; 2],
 ) -> Vec<usize> {
     // A graph is planned for a round number of tokens.
     let tokens = crate::program::bucket(limits.step_tokens as usize);
@@ -68,7 +79,7 @@ pub fn plan(
         config.routing.map_or((0, 1), |routing| (routing.experts, routing.top_k));
     let split_rows = tokens.max(tokens.min(MAX_SPLIT_ROWS) * MAX_PARTS);
     let queries = config.heads * config.head_dim;
-    let widest = tokens.max(reads) * queries.max(config.hidden);
+    let widest = tokens.max(reads).next_multiple_of(OPERAND_ROWS) * queries.max(config.hidden);
     vec![
         descriptor.max_bytes(limits),
         config.layers * limits.pages as usize * layer_page_bytes(config),
@@ -81,8 +92,13 @@ pub fn plan(
         splits * config.heads * 4,
         split_rows * padded(experts) * 4,
         experts * COUNTER_BYTES,
+        TILE_COUNTERS * 4,
         experts * tokens * 8,
-        tokens * inner_bytes,
+        operand_bytes(
+            inner_elements(tokens, top_k, experts, inner[1])
+                .max(inner_elements(tokens, 1, 0, inner[0])),
+            false,
+        ),
         split_rows.max(tokens * top_k) * config.hidden * 2,
         reads * padded(config.vocab) * 4,
     ]
@@ -93,7 +109,13 @@ pub struct Workspace(Vec<Buffer>);
 
 impl Workspace {
     pub fn new(gpu: &Gpu, plan: &[usize]) -> Result<Self> {
-        plan.iter().map(|&bytes| Buffer::new(gpu, bytes)).collect::<Result<_>>().map(Self)
+        let buffers = plan.iter().enumerate().map(|(space, &bytes)| {
+            match space == Space::TilesTaken as usize {
+                true => Buffer::from_slice(gpu, &[0u32; TILE_COUNTERS]),
+                false => Buffer::new(gpu, bytes),
+            }
+        });
+        buffers.collect::<Result<_>>().map(Self)
     }
 
     pub fn get(&self, space: Space) -> &Buffer {

@@ -19,10 +19,10 @@ macro_rules! sources {
     ($($name:literal)*) => { [$(($name, include_str!(concat!("../../kernels/", $name)))),*] };
 }
 
-const SOURCES: [(&str, &str); 17] = sources!(
+const SOURCES: [(&str, &str); 18] = sources!(
     "decode.cu" "embed.cu" "gemm.cu" "gemv.cu" "merge.cu" "norm.cu" "prefill.cu" "rotate.cu"
     "route.cu" "sample.cu" "experts.cuh" "layout.cuh" "numbers.cuh" "ptx.cuh" "rotary.cuh"
-    "step.cuh" "wgmma.cuh"
+    "step.cuh" "tiles.cuh" "wgmma.cuh"
 );
 
 /// What becomes of a product, numbered as the kernels number it.
@@ -53,7 +53,7 @@ pub enum Module {
     Norm,
     Route,
     Gemm(Product),
-    Gemv { product: Product, channels: usize },
+    Gemv { product: Product, channels: usize, columns: usize },
     Rotate,
     Prefill,
     Decode,
@@ -120,8 +120,8 @@ impl Module {
                 ("SINK", sink as usize),
             ]);
         }
-        if let Self::Gemv { channels, .. } = self {
-            integers.push(("CHANNELS", channels));
+        if let Self::Gemv { channels, columns, .. } = self {
+            integers.extend([("CHANNELS", channels), ("COLUMNS", columns)]);
         }
         let floats = [
             ("NORM_EPS", config.norm_eps),
@@ -172,7 +172,7 @@ pub fn compile_all(config: &Config) -> Result<usize> {
     for (routed, sink) in dense.into_iter().chain([(true, Sink::Gate), (true, Sink::Add)]) {
         for fp8 in [false, true] {
             let product = Product { fp8, routed, sink };
-            modules.push(Gemv { product, channels: config.hidden });
+            modules.push(Gemv { product, channels: config.hidden, columns: config.hidden });
             modules.push(Gemm(product));
         }
     }

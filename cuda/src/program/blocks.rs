@@ -6,7 +6,7 @@ use super::products::{Cut, Projection};
 use super::{Attending, Operand, Program, grid, work};
 use crate::kernels::{Module, Sink};
 use crate::weights::{Matrix, Mlps};
-use crate::workspace::{Space, padded};
+use crate::workspace::{Space, inner_elements, padded};
 
 /// What a `norm` launch is to make of the residual stream.
 #[derive(Default)]
@@ -66,8 +66,13 @@ impl Program {
                 clears_counts: true,
                 by_reads: false,
             })?;
-            self.gemm(routing, cut, self.input(tokens * hidden, router.fp8)?, [logits, 0])?;
-            let arguments = self.arguments().wide([logits]).wide(self.lists()?).int(cut.parts);
+            self.gemm(routing, cut, self.input(tokens, hidden, router.fp8)?, [logits, 0])?;
+            let arguments = self
+                .arguments()
+                .wide([logits])
+                .wide(self.lists()?)
+                .int(cut.parts)
+                .int(self.final_layer.into());
             self.push(
                 (Module::Route, 0),
                 grid(tokens.div_ceil(4), 128),
@@ -105,11 +110,14 @@ impl Program {
         let (tokens, hidden) = (self.sizes.tokens, self.setting.config.hidden);
         let rows = if norm.by_reads { self.sizes.reads } else { tokens };
         let parts = self.space(Space::Parts, tokens * self.parts * hidden * 2)?;
-        let plain = if norm.plain { self.input(rows * hidden, false)?[0] } else { 0 };
-        let quantised = if norm.quantised { self.input(rows * hidden, true)? } else { [0; 2] };
+        let plain = if norm.plain { self.input(rows, hidden, false)? } else { [0; 2] };
+        let quantised = if norm.quantised { self.input(rows, hidden, true)? } else { [0; 2] };
         let counts = if norm.clears_counts { self.lists()?[0] } else { 0 };
-        let arguments =
-            self.arguments().wide([self.residual()?, parts, norm.weight, plain]).wide(quantised);
+        let arguments = self
+            .arguments()
+            .wide([self.residual()?, parts, norm.weight])
+            .wide(plain)
+            .wide(quantised);
         let arguments = arguments.wide([counts]).int(self.parts).int(norm.by_reads.into());
         let bytes = rows
             * hidden
@@ -134,7 +142,7 @@ impl Program {
             by_reads,
         })?;
         let rows = if by_reads { self.sizes.reads } else { self.sizes.tokens };
-        let input = self.input(rows * self.setting.config.hidden, fp8)?;
+        let input = self.input(rows, self.setting.config.hidden, fp8)?;
         self.gemm(projection, self.cut(projection, false), input, [output, 0])
     }
 
@@ -142,7 +150,12 @@ impl Program {
         let gate =
             Projection { routed, ..Projection::new("gate and up", &mlps.gate_up, Sink::Gate) };
         let (tokens, fp8) = (self.sizes.tokens, mlps.gate_up.fp8);
-        let elements = tokens * self.fan_out(gate) * mlps.gate_up.columns;
+        let elements = inner_elements(
+            tokens,
+            self.fan_out(gate),
+            if routed { mlps.count } else { 0 },
+            mlps.gate_up.columns,
+        );
         let inner = self.operand(Space::Inner, elements, fp8 && !self.few())?;
         if self.few() {
             self.gemv(gate, self.residual()?, norm, inner[0]);
@@ -150,7 +163,7 @@ impl Program {
             self.gemm(
                 gate,
                 Cut::WIDEST,
-                self.input(tokens * self.setting.config.hidden, fp8)?,
+                self.input(tokens, self.setting.config.hidden, fp8)?,
                 inner,
             )?;
         }

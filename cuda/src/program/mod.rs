@@ -16,7 +16,7 @@ use crate::descriptor::{Keys, Sizes};
 use crate::driver::{Arguments, Grid};
 use crate::kernels::{Kernel, Module};
 use crate::timing::Timed;
-use crate::workspace::{Space, Workspace, operand_bytes};
+use crate::workspace::{OPERAND_ROWS, Space, Workspace, operand_bytes};
 
 pub use attention::Attending;
 pub use products::few_tokens;
@@ -54,6 +54,8 @@ pub struct Program {
     keys: Keys,
     /// Rows a token in [`Space::Parts`] that have yet to join the residual stream.
     parts: usize,
+    /// In the last layer, only the tokens that are read need attention and experts.
+    final_layer: bool,
 }
 
 /// The values and scales of activations, as `Operand` in `kernels/layout.cuh`.
@@ -80,6 +82,7 @@ impl Program {
             sizes: Sizes::default(),
             keys: Keys::default(),
             parts: 0,
+            final_layer: false,
         }
     }
 
@@ -87,6 +90,7 @@ impl Program {
     pub fn begin(&mut self, sizes: Sizes, keys: Keys) {
         self.launches.clear();
         (self.sizes, self.keys, self.parts) = (sizes, keys, 0);
+        self.final_layer = false;
     }
 
     /// Closes a timed list with a kernel that marks its end.
@@ -114,8 +118,12 @@ impl Program {
     }
 
     /// Where the input of a projection goes.
-    fn input(&self, elements: usize, fp8: bool) -> Result<Operand> {
-        self.operand(if fp8 { Space::Quantised } else { Space::Plain }, elements, fp8)
+    fn input(&self, rows: usize, width: usize, fp8: bool) -> Result<Operand> {
+        self.operand(
+            if fp8 { Space::Quantised } else { Space::Plain },
+            rows.next_multiple_of(OPERAND_ROWS) * width,
+            fp8,
+        )
     }
 
     /// `Launch` of `kernels/step.cuh`, for the next launch.

@@ -8,12 +8,12 @@ use crate::kernels::{MAX_PARTS, Module, Product, Sink};
 use crate::tiling::LINE;
 use crate::timing::Timed;
 use crate::weights::Matrix;
-use crate::workspace::{COUNTER_BYTES, MAX_SPLIT_ROWS, Space, padded};
+use crate::workspace::{COUNTER_BYTES, MAX_SPLIT_ROWS, Space, TILE_COUNTERS, padded};
 
 const TILE_ROWS: usize = 128;
 /// For each entry of `gemm.cu`: its tile's width, its stages, and about how many cycles a block of
 /// depth takes it.
-const TILES: [(usize, usize, usize); 3] = [(256, 4, 1150), (128, 6, 650), (64, 5, 400)];
+const TILES: [(usize, usize, usize); 3] = [(256, 4, 1150), (128, 6, 650), (64, 7, 400)];
 
 const GEMV_WARPS: usize = 16;
 /// Bytes of one slot in the rings of all of a `gemv` block's warps.
@@ -102,6 +102,14 @@ impl Program {
         cuts.min_by_key(cycles).unwrap_or(Cut::WIDEST)
     }
 
+    /// Whether nearly every expert will be picked, so that their weights can be fetched unasked.
+    fn warms_up(&self, projection: Projection) -> bool {
+        let experts = self.setting.config.routing.map_or(0, |routing| routing.experts);
+        !self.final_layer
+            && self.sizes.tokens * self.fan_out(projection) >= 2 * experts
+            && crate::tune("WARM", 1) == 1
+    }
+
     /// `Lists` of `kernels/experts.cuh`.
     pub(super) fn lists(&self) -> Result<[u64; 3]> {
         let experts = self.setting.config.routing.map_or(0, |routing| routing.experts);
@@ -124,8 +132,17 @@ impl Program {
         let columns = padded(matrix.columns);
         let arguments =
             self.arguments().wide(matrix.fields).wide(input).wide(output).wide(self.lists()?);
-        let arguments =
-            arguments.int(matrix.depth).int(columns).int(cut.parts).int(projection.by_reads.into());
+        let counter = self.space(Space::TilesTaken, TILE_COUNTERS * 4)?
+            + (self.launches.len() % TILE_COUNTERS * 4) as u64;
+        let (arguments, stage_rows) =
+            (arguments.wide([counter]), self.rows(projection).next_multiple_of(64).min(TILE_ROWS));
+        let arguments = arguments
+            .int(matrix.depth)
+            .int(columns)
+            .int(cut.parts)
+            .int(projection.by_reads.into())
+            .int(stage_rows)
+            .int(self.warms_up(projection).into());
 
         let rows = self.rows(projection) * self.fan_out(projection);
         let row_tiles = if projection.routed { rows } else { rows.div_ceil(TILE_ROWS) };
@@ -135,7 +152,7 @@ impl Program {
         let grid = Grid {
             blocks,
             threads: 384,
-            shared_bytes: aligned(stages * (TILE_ROWS + width) * LINE),
+            shared_bytes: aligned(stages * (stage_rows + width) * LINE),
             spread: true,
         };
         let kernel = (Module::Gemm(projection.product()), cut.entry);
@@ -174,12 +191,18 @@ impl Program {
         let grid =
             Grid { blocks, threads: GEMV_WARPS * 32, shared_bytes, spread: !projection.guest };
 
+        let paced = tokens <= crate::tune("PACED", 1)
+            && !projection.guest
+            && !projection.by_reads
+            && sink != Sink::Gate;
         let router_logits = self.setting.workspace.get(Space::RouterLogits).address();
         let arguments =
             self.arguments().wide(matrix.fields).wide([input, norm, router_logits, output]);
-        let arguments = arguments.int(columns).int(slots).int(projection.by_reads.into());
-        let kernel =
-            (Module::Gemv { product: projection.product(), channels }, tokens.ilog2() as usize);
+        let arguments = arguments.int(slots).int(projection.by_reads.into()).int(paced.into());
+        let kernel = (
+            Module::Gemv { product: projection.product(), channels, columns },
+            tokens.ilog2() as usize,
+        );
         self.push(kernel, grid, arguments, self.product_work(projection));
     }
 }

@@ -63,7 +63,7 @@ impl Shapes {
         Config {
             vocab: self.vocab,
             hidden: self.hidden,
-            layers: 2,
+            layers: 3,
             heads,
             kv_heads,
             head_dim,
