@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use baton_cpu::Cpu;
 use baton_model::{
-    Checkpoint, Chunk, Engine, Input, Page, Pick, Read, Result, Row, Sampling, Step,
+    Checkpoint, Chunk, Engine, Input, Page, Pick, Read, Result, Row, Sampling, Shard, Step,
 };
 use pulp::{Arch, Simd, WithSimd};
 use rayon::prelude::*;
@@ -17,7 +17,7 @@ use rayon::prelude::*;
 fn main() -> Result<()> {
     println!("memory read: {:.1} GB/s", bandwidth() / 1e9);
     let Some(dir) = std::env::args_os().nth(1) else { return Ok(()) };
-    let checkpoint = Checkpoint::open(Path::new(&dir))?;
+    let checkpoint = Checkpoint::open(Path::new(&dir), Shard::ALONE)?;
     let cpu = Cpu::new(checkpoint.config(), 1)?;
     let mut engine = baton_model::load(&checkpoint, cpu, &mut |_, _| ())?;
     let profile = engine.profile();
@@ -96,7 +96,7 @@ fn time_step(
             logprobs: None,
         }],
     };
-    let step = Step { chunks: (0..users).map(chunk).collect() };
+    let step = Step { chunks: (0..users).map(chunk).collect(), group_tokens: 0 };
     let start = Instant::now();
     engine.launch(&step)?;
     engine.finish()?;

@@ -16,7 +16,7 @@ use crate::product::{MIN_ROWS, Products};
 pub struct Attention {
     config: Config,
     arch: Arch,
-    cache: Cache,
+    pub cache: Cache,
     /// The sine and cosine of each token's rotary angles.
     turns: Vec<(f32, f32)>,
     /// For each token its queries, keys and values.

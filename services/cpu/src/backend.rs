@@ -4,8 +4,8 @@
 use std::sync::Arc;
 
 use baton_model::{
-    Backend, Config, Dtype, Error, Forward, HeadNorms, Limits, MlpWeights, Picked, Profile, Result,
-    Shape, Step, Weight,
+    Backend, Config, Dtype, Error, Forward, HeadNorms, Limits, MlpWeights, Peers, Picked, Profile,
+    Result, Shape, Step, Strategy, Weight,
 };
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
@@ -124,17 +124,34 @@ impl Backend for Cpu {
             },
             mixed_step_tokens: 64,
             depth: 1,
+            keys_per_token: self.config.keys_per_token(),
+            max_context: self.config.max_context as u32,
+            strategies: Vec::new(),
         }
     }
 
-    fn workspace_bytes(&self, limits: &Limits) -> u64 {
+    fn workspace_bytes(&self, limits: &Limits, _: Option<Strategy>) -> u64 {
         let workspace = Workspace::plan(&self.config, self.inner, limits);
         workspace.bytes(&self.config, limits, self.pool.current_num_threads()) as u64
     }
 
+    fn connect(&mut self, strategy: Strategy, _: &Limits, _: Arc<dyn Peers>) -> Result<()> {
+        Err(Error::Device(format!("the CPU cannot exchange by {strategy}")))
+    }
+
+    fn disconnect(&mut self) {}
+
     fn reserve(&mut self, limits: &Limits) -> Result<()> {
         let workspace = Workspace::plan(&self.config, self.inner, limits);
         self.pass = Some(Pass::new(&self.config, limits, &workspace)?);
+        Ok(())
+    }
+
+    fn tune(&mut self) -> Result<Vec<u8>> {
+        Ok(Vec::new())
+    }
+
+    fn set_tactics(&mut self, _: &[u8]) -> Result<()> {
         Ok(())
     }
 
@@ -158,6 +175,10 @@ impl Backend for Cpu {
 
     fn finish(&mut self) -> Result<Vec<Picked>> {
         Ok(std::mem::take(&mut reserved(&mut self.pass)?.picks))
+    }
+
+    fn cache_checksum(&mut self) -> Result<u64> {
+        Ok(reserved(&mut self.pass)?.attention.cache.checksum())
     }
 
     fn residual(&mut self) -> Result<Vec<f32>> {

@@ -4,6 +4,8 @@
 //! channel and values token by token, so that both of attention's products are sums of whole
 //! vectors with no sum across lanes.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
 use baton_model::{Config, Error, Page, Result};
 use memmap2::MmapMut;
 use rayon::prelude::*;
@@ -33,6 +35,10 @@ impl Cache {
     pub fn page_bytes(config: &Config) -> usize {
         let head = 2 * PAGE_TOKENS * config.head_dim.next_multiple_of(LINE);
         config.layers * config.kv_heads * head * size_of::<f32>()
+    }
+
+    pub fn checksum(&self) -> u64 {
+        BuildHasherDefault::<DefaultHasher>::default().hash_one(&self.memory[..])
     }
 
     /// The KV heads of one layer.

@@ -53,7 +53,7 @@ pub struct Pass {
     stream: Buffer,
     inputs: Inputs,
     products: Products,
-    attention: Attention,
+    pub attention: Attention,
     routes: Routes,
     /// `0, 1, 2, ...`, to pick every input row.
     every_row: Vec<u32>,

@@ -34,7 +34,7 @@ pub struct Routes {
 
 impl Routes {
     /// How a dense layer routes.
-    pub const DENSE: Routing = Routing { experts: 1, top_k: 1, normalize: true };
+    pub const DENSE: Routing = Routing { experts: 1, top_k: 1, inner: 0, normalize: true };
 
     /// Routes `tokens` tokens, for each of which `logits` writes the router's output.
     pub fn choose(&mut self, routing: Routing, tokens: usize, logits: impl Fn(usize, &mut [f32])) {

@@ -1,9 +1,12 @@
 //! What a device must do. Operations are coarse, so that a GPU can fuse behind them.
 //!
 //! A back end holds the activations of the step that it is running. Each operation reads what the
-//! one before it left; `norm` is always the weight of an RMS norm of the residual stream.
+//! one before it left; `norm` is always the weight of an RMS norm of the residual stream. In a group,
+//! the three `add_` operations exchange or all-reduce through the back end's [`Link`](crate::Link).
 
-use crate::{Limits, MlpWeights, Picked, Profile, Result, Shape, Step, Weight};
+use std::sync::Arc;
+
+use crate::{Limits, MlpWeights, Peers, Picked, Profile, Result, Shape, Step, Strategy, Weight};
 
 /// A sequence of operations. It must be the same for every step, as a back end may record it once
 /// and replay it.
@@ -24,7 +27,7 @@ pub trait Backend: Send + Sized {
     type Vector: Send;
     /// A linear layer or an embedding.
     type Matrix: Send;
-    /// A layer's experts, or its one dense MLP.
+    /// The rank's experts in a layer, or its part of the one dense MLP.
     type Mlps: Send;
 
     /// Takes in a vector.
@@ -40,10 +43,23 @@ pub trait Backend: Send + Sized {
     fn profile(&self) -> Profile;
 
     /// See [`Engine::workspace_bytes`](crate::Engine::workspace_bytes).
-    fn workspace_bytes(&self, limits: &Limits) -> u64;
+    fn workspace_bytes(&self, limits: &Limits, strategy: Option<Strategy>) -> u64;
+
+    /// See [`Engine::connect`](crate::Engine::connect). `strategy` is one of the profile's.
+    fn connect(&mut self, strategy: Strategy, limits: &Limits, peers: Arc<dyn Peers>)
+    -> Result<()>;
+
+    /// See [`Engine::disconnect`](crate::Engine::disconnect).
+    fn disconnect(&mut self);
 
     /// See [`Engine::reserve`](crate::Engine::reserve).
     fn reserve(&mut self, limits: &Limits) -> Result<()>;
+
+    /// See [`Engine::tune`](crate::Engine::tune).
+    fn tune(&mut self) -> Result<Vec<u8>>;
+
+    /// See [`Engine::set_tactics`](crate::Engine::set_tactics).
+    fn set_tactics(&mut self, tactics: &[u8]) -> Result<()>;
 
     /// See [`Engine::warmup_shapes`](crate::Engine::warmup_shapes).
     fn warmup_shapes(&self, limits: &Limits) -> Vec<Shape>;
@@ -53,6 +69,9 @@ pub trait Backend: Send + Sized {
 
     /// See [`Engine::finish`](crate::Engine::finish).
     fn finish(&mut self) -> Result<Vec<Picked>>;
+
+    /// See [`Engine::cache_checksum`](crate::Engine::cache_checksum).
+    fn cache_checksum(&mut self) -> Result<u64>;
 
     /// The residual stream after the step last finished, a row for each of its tokens in order, by
     /// which back ends are compared. Only for a `forward` that does not sample.

@@ -1,6 +1,9 @@
-//! A loaded model on a device, as a worker sees it: plan memory, reserve it, warm up, then step.
+//! A loaded model on a device, as a worker sees it: plan memory, connect to the group, reserve,
+//! tune, warm up, then step.
 
-use crate::{Picked, Result, Step};
+use std::sync::Arc;
+
+use crate::{Peers, Picked, Result, Step, Strategy};
 
 /// The sizes for which a device sets memory aside. No step may pass them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,6 +37,12 @@ pub struct Profile {
     pub mixed_step_tokens: u32,
     /// Steps worth launching before the oldest is finished: 2 if the device runs beside the host.
     pub depth: u32,
+    /// Attending to so many keys takes as long as the rest of one token's work.
+    pub keys_per_token: u32,
+    /// The length that the model was trained for, which no context may pass.
+    pub max_context: u32,
+    /// The device's ways to exchange, best first. Empty in a group of one.
+    pub strategies: Vec<Strategy>,
 }
 
 /// A step to run before serving.
@@ -50,21 +59,44 @@ pub trait Engine: Send {
     /// Describes the device.
     fn profile(&self) -> Profile;
 
-    /// Bytes that `limits` need, pages apart.
-    fn workspace_bytes(&self, limits: &Limits) -> u64;
+    /// Bytes that `limits` need, with the workspace of `strategy` and without pages.
+    fn workspace_bytes(&self, limits: &Limits, strategy: Option<Strategy>) -> u64;
+
+    /// Takes the exchange workspace for `limits`, and probes every peer by writing and reading.
+    /// All ranks call it together: before `reserve`, and again in each later epoch.
+    ///
+    /// An error only means "not this strategy". Nothing is then held, and no peer is left waiting.
+    fn connect(&mut self, strategy: Strategy, limits: &Limits, peers: Arc<dyn Peers>)
+    -> Result<()>;
+
+    /// Discards the steps in flight and frees the exchange workspace, after an abort or a refused
+    /// strategy. Weights and cache stay, but what those steps wrote is garbage, and each row must
+    /// be told all its pages again.
+    fn disconnect(&mut self);
 
     /// Takes all the memory that serving will use. Called once, before any step.
     fn reserve(&mut self, limits: &Limits) -> Result<()>;
 
+    /// The kernels' tactics, measured or from a cache. After `reserve`, on one rank of a group.
+    fn tune(&mut self) -> Result<Vec<u8>>;
+
+    /// Adopts what one rank's `tune` gave. On every rank, before the warmup shapes.
+    fn set_tactics(&mut self, tactics: &[u8]) -> Result<()>;
+
     /// The steps after which any step within `limits` runs at full speed.
     fn warmup_shapes(&self, limits: &Limits) -> Vec<Shape>;
 
-    /// Runs one shape over pages that no sequence holds. Only before serving.
+    /// Runs one shape over pages that no sequence holds. Only before serving, on all ranks together.
     fn warm_up(&mut self, shape: Shape) -> Result<()>;
 
     /// Queues a step behind those in flight, of which there may be [`Profile::depth`] with it.
+    /// Every rank of a group launches every step. One that is refused leaves the peers waiting for
+    /// another in its place; any other failure ends the epoch.
     fn launch(&mut self, step: &Step) -> Result<()>;
 
     /// Waits for the oldest step in flight, and answers its reads in order.
     fn finish(&mut self) -> Result<Vec<Picked>>;
+
+    /// A digest of every byte of the cache, with no step in flight. Slow.
+    fn cache_checksum(&mut self) -> Result<u64>;
 }

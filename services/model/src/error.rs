@@ -15,6 +15,9 @@ pub enum Error {
     /// A step does not fit the reserved limits. It was not run.
     #[error("step refused: {0}")]
     Step(String),
+    /// The group's epoch has ended. Every step in flight is lost; the engine is otherwise sound.
+    #[error("the group's exchange was aborted")]
+    Aborted,
     /// The device is absent or has failed. The worker cannot go on.
     #[error("{0}")]
     Device(String),

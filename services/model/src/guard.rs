@@ -64,7 +64,7 @@ impl Guard {
 
     fn check_counts(&self, step: &Step) -> Verdict {
         let Limits { step_tokens, step_reads, .. } = self.limits;
-        let (tokens, reads) = (step.tokens(), step.reads());
+        let (tokens, reads) = (step.tokens().max(step.group_tokens as usize), step.reads());
         require!(
             tokens <= step_tokens as usize,
             "{tokens} tokens, over the limit of {step_tokens}"

@@ -7,20 +7,26 @@ mod checkpoint;
 mod config;
 mod engine;
 mod error;
+pub mod faults;
+mod group;
 mod guard;
+mod link;
 mod network;
 mod runner;
 pub mod sampling;
 #[cfg(feature = "seeded")]
 pub mod seeded;
+mod split;
 mod step;
 mod tensor;
 
 pub use backend::{Backend, Forward, HeadNorms};
-pub use checkpoint::{Checkpoint, read_json};
+pub use checkpoint::{Checkpoint, read_json, weight_bytes};
 pub use config::{Config, Routing};
 pub use engine::{Engine, Limits, Profile, Shape};
 pub use error::{Error, Result};
+pub use group::{Parallelism, Peers, Shard, Strategy};
+pub use link::{Endpoint, Exchange, Link};
 pub use runner::load;
 pub use sampling::Sampling;
 pub use step::{Chunk, Input, MAX_TOP_LOGPROBS, Page, Pick, Picked, Read, Row, Step};

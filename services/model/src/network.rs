@@ -110,5 +110,5 @@ impl MappedLayer {
 }
 
 fn bytes<'a>(weights: impl Iterator<Item = &'a Weight>) -> u64 {
-    weights.map(|weight| weight.values.bytes.len() as u64).sum()
+    weights.map(|weight| (weight.values.bytes.len() + size_of_val(&*weight.scales)) as u64).sum()
 }

@@ -1,10 +1,12 @@
 //! The one [`Engine`]: a network on a back end, behind the guard that checks its steps.
 
+use std::sync::Arc;
+
 use crate::guard::Guard;
 use crate::network::{Loaded, forward};
 use crate::{
-    Backend, Checkpoint, Chunk, Engine, Error, Input, Limits, Page, Pick, Picked, Profile, Read,
-    Result, Row, Sampling, Shape, Step,
+    Backend, Checkpoint, Chunk, Engine, Error, Input, Limits, Page, Peers, Pick, Picked, Profile,
+    Read, Result, Row, Sampling, Shape, Step, Strategy,
 };
 
 /// Puts a checkpoint on a back end that was made for its config. `progress` is given the bytes
@@ -16,7 +18,17 @@ pub fn load<B: Backend + 'static>(
 ) -> Result<Box<dyn Engine>> {
     let network = checkpoint.network.load(&mut backend, progress)?;
     let (vocab, depth) = (checkpoint.config().vocab as u32, backend.profile().depth);
-    Ok(Box::new(Runner { backend, network, vocab, guard: None, depth, in_flight: 0 }))
+    let alone = checkpoint.config().shard.ranks == 1;
+    Ok(Box::new(Runner {
+        backend,
+        network,
+        vocab,
+        guard: None,
+        depth,
+        in_flight: 0,
+        alone,
+        peers: None,
+    }))
 }
 
 struct Runner<B: Backend> {
@@ -27,11 +39,19 @@ struct Runner<B: Backend> {
     guard: Option<Guard>,
     depth: u32,
     in_flight: u32,
+    alone: bool,
+    /// Present while connected.
+    peers: Option<Arc<dyn Peers>>,
 }
 
 impl<B: Backend> Runner<B> {
     fn guard(&mut self) -> Result<&mut Guard> {
         self.guard.as_mut().ok_or_else(|| Error::Step("no memory has been reserved".into()))
+    }
+
+    /// Peers cannot finish a step in which this rank has failed, wherever it did.
+    fn abort_unless<T>(&self, result: Result<T>) -> Result<T> {
+        result.inspect_err(|_| self.peers.iter().for_each(|peers| peers.abort()))
     }
 }
 
@@ -40,14 +60,45 @@ impl<B: Backend> Engine for Runner<B> {
         self.backend.profile()
     }
 
-    fn workspace_bytes(&self, limits: &Limits) -> u64 {
-        self.backend.workspace_bytes(limits)
+    fn workspace_bytes(&self, limits: &Limits, strategy: Option<Strategy>) -> u64 {
+        self.backend.workspace_bytes(limits, strategy)
+    }
+
+    fn connect(
+        &mut self,
+        strategy: Strategy,
+        limits: &Limits,
+        peers: Arc<dyn Peers>,
+    ) -> Result<()> {
+        self.disconnect();
+        let Profile { device, strategies, .. } = self.profile();
+        if !strategies.contains(&strategy) {
+            peers.abort();
+            return Err(Error::Device(format!("{device} cannot exchange by {strategy}")));
+        }
+        self.backend.connect(strategy, limits, peers.clone())?;
+        self.peers = Some(peers);
+        Ok(())
+    }
+
+    fn disconnect(&mut self) {
+        self.backend.disconnect();
+        self.guard.iter_mut().for_each(Guard::forget);
+        (self.peers, self.in_flight) = (None, 0);
     }
 
     fn reserve(&mut self, limits: &Limits) -> Result<()> {
         self.backend.reserve(limits)?;
         self.guard = Some(Guard::new(*limits, self.backend.profile().page_tokens, self.vocab));
         Ok(())
+    }
+
+    fn tune(&mut self) -> Result<Vec<u8>> {
+        self.backend.tune()
+    }
+
+    fn set_tactics(&mut self, tactics: &[u8]) -> Result<()> {
+        self.backend.set_tactics(tactics)
     }
 
     fn warmup_shapes(&self, limits: &Limits) -> Vec<Shape> {
@@ -66,7 +117,8 @@ impl<B: Backend> Engine for Runner<B> {
             new_pages: vec![Page(0); pages],
             reads: vec![Read { offset: tokens.saturating_sub(1), pick, logprobs: None }],
         };
-        self.launch(&Step { chunks: (0..sequences).map(chunk).collect() })?;
+        let chunks = (0..sequences).map(chunk).collect();
+        self.launch(&Step { chunks, group_tokens: sequences * tokens })?;
         self.guard()?.forget();
         self.finish().map(drop)
     }
@@ -75,8 +127,12 @@ impl<B: Backend> Engine for Runner<B> {
         if self.in_flight == self.depth {
             return Err(Error::Step(format!("the device takes {} in flight", self.depth)));
         }
+        if !self.alone && self.peers.is_none() {
+            return Err(Error::Step("the rank is not connected to its group".into()));
+        }
         self.guard()?.check(step)?;
-        self.backend.launch(step, &|device| forward(&self.network, device))?;
+        let launched = self.backend.launch(step, &|device| forward(&self.network, device));
+        self.abort_unless(launched)?;
         self.guard()?.record(step);
         self.in_flight += 1;
         Ok(())
@@ -85,6 +141,11 @@ impl<B: Backend> Engine for Runner<B> {
     fn finish(&mut self) -> Result<Vec<Picked>> {
         let idle = || Error::Step("none is in flight".into());
         self.in_flight = self.in_flight.checked_sub(1).ok_or_else(idle)?;
-        self.backend.finish()
+        let finished = self.backend.finish();
+        self.abort_unless(finished)
+    }
+
+    fn cache_checksum(&mut self) -> Result<u64> {
+        self.backend.cache_checksum()
     }
 }

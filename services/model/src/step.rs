@@ -14,11 +14,14 @@ pub struct Row(pub u32);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Page(pub u32);
 
-/// One forward pass. It may be empty, and then writes nothing.
+/// One forward pass. It may be empty, and then writes nothing, but still serves the rank's peers.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Step {
     /// At most one for each row.
     pub chunks: Vec<Chunk>,
+    /// The most tokens that any rank of the group has in this step. A rank's own count stands in
+    /// for a smaller one, so zero will do for a group of one.
+    pub group_tokens: u32,
 }
 
 /// The new tokens of one sequence.

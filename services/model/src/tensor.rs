@@ -1,5 +1,7 @@
 //! Weights as a checkpoint stores them. Cloning one shares its bytes.
 
+use std::ops::Range;
+
 use bytes::Bytes;
 
 /// Rows and columns of an FP8 weight that share a scale, and channels of an activation that do.
@@ -47,6 +49,31 @@ pub struct Weight {
     pub values: Tensor,
     /// For FP8, one multiplier a block, row-major, edge blocks included. Otherwise empty.
     pub scales: Vec<f32>,
+}
+
+impl Weight {
+    /// A block of the matrix, unless it starts inside a block of scales. Whole rows are not copied.
+    pub(crate) fn cut(self, rows: &Range<usize>, cols: &Range<usize>) -> Option<Self> {
+        let Self { values: Tensor { dtype, cols: width, bytes, .. }, mut scales } = self;
+        if dtype == Dtype::Fp8 {
+            if [rows, cols].iter().any(|range| range.start % SCALE_BLOCK != 0) {
+                return None;
+            }
+            let blocks = |of: &Range<usize>| of.start / SCALE_BLOCK..of.end.div_ceil(SCALE_BLOCK);
+            scales = columns(&scales, width.div_ceil(SCALE_BLOCK), blocks(rows), blocks(cols));
+        }
+        let (size, line) = (dtype.size(), width * dtype.size());
+        let bytes = if cols.len() == width {
+            bytes.slice(rows.start * line..rows.end * line)
+        } else {
+            columns(&bytes, line, rows.clone(), cols.start * size..cols.end * size).into()
+        };
+        Some(Self { values: Tensor { dtype, rows: rows.len(), cols: cols.len(), bytes }, scales })
+    }
+}
+
+fn columns<T: Copy>(all: &[T], width: usize, rows: Range<usize>, cols: Range<usize>) -> Vec<T> {
+    rows.map(|row| &all[row * width..][cols.clone()]).collect::<Vec<_>>().concat()
 }
 
 /// One gated MLP: `down(silu(gate(x)) * up(x))`.

@@ -4,7 +4,7 @@
 use std::path::Path;
 
 use baton_model::seeded::{Draft, DraftTensor, Seeded};
-use baton_model::{Checkpoint, Config, read_json};
+use baton_model::{Checkpoint, Config, Shard, read_json};
 use safetensors::Dtype;
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -107,9 +107,12 @@ fn a_missing_or_cut_shard_is_named() {
     let shard = dir.path().join("model-2.safetensors");
     let bytes = std::fs::read(&shard).unwrap();
     std::fs::write(&shard, &bytes[..bytes.len() - 1]).unwrap();
-    assert_names(Checkpoint::open(dir.path()), "model-2.safetensors: it is damaged or cut short");
+    assert_names(
+        Checkpoint::open(dir.path(), Shard::ALONE),
+        "model-2.safetensors: it is damaged or cut short",
+    );
     std::fs::remove_file(&shard).unwrap();
-    assert_names(Checkpoint::open(dir.path()), "model-2.safetensors: No such file");
+    assert_names(Checkpoint::open(dir.path(), Shard::ALONE), "model-2.safetensors: No such file");
 }
 
 #[test]
@@ -119,12 +122,18 @@ fn the_index_decides_where_a_tensor_comes_from() {
     draft.tensors.get_mut(name).unwrap().shape = vec![2, 96];
     let dir = written(&draft);
     std::fs::copy(good.path().join("model-2.safetensors"), dir.path().join("fresh")).unwrap();
-    assert_names(Checkpoint::open(dir.path()), "is [2, 96], but config.json implies [192]");
+    assert_names(
+        Checkpoint::open(dir.path(), Shard::ALONE),
+        "is [2, 96], but config.json implies [192]",
+    );
 
     edit_index(dir.path(), |files| files[name] = "fresh".into());
-    assert!(Checkpoint::open(dir.path()).is_ok());
+    assert!(Checkpoint::open(dir.path(), Shard::ALONE).is_ok());
     edit_index(dir.path(), |files| files[name] = "model-1.safetensors".into());
-    assert_names(Checkpoint::open(dir.path()), "`model.norm.weight` in model-1.safetensors");
+    assert_names(
+        Checkpoint::open(dir.path(), Shard::ALONE),
+        "`model.norm.weight` in model-1.safetensors",
+    );
 }
 
 #[test]
@@ -136,9 +145,9 @@ fn a_single_file_needs_no_index() {
         (name, safetensors::tensor::TensorView::new(*dtype, shape.clone(), bytes).unwrap())
     });
     std::fs::write(dir.path().join("config.json"), draft.config.to_string()).unwrap();
-    assert_names(Checkpoint::open(dir.path()), "model.safetensors: No such file");
+    assert_names(Checkpoint::open(dir.path(), Shard::ALONE), "model.safetensors: No such file");
     safetensors::serialize_to_file(views, None, &dir.path().join("model.safetensors")).unwrap();
-    assert_eq!(Checkpoint::open(dir.path()).unwrap().config().layers, 1);
+    assert_eq!(Checkpoint::open(dir.path(), Shard::ALONE).unwrap().config().layers, 1);
 }
 
 #[test]
@@ -151,7 +160,10 @@ fn a_missing_weight_scale_or_untied_head_is_named() {
     ] {
         let mut draft = whole.clone();
         draft.tensors.remove(name);
-        assert_names(Checkpoint::open(written(&draft).path()), &format!("`{name}` is missing"));
+        assert_names(
+            Checkpoint::open(written(&draft).path(), Shard::ALONE),
+            &format!("`{name}` is missing"),
+        );
     }
 }
 
@@ -162,7 +174,7 @@ fn a_tensor_that_would_change_the_answer_is_refused_and_a_spare_one_is_not() {
         let bytes = vec![0; shape.iter().product::<usize>() * Dtype::bitsize(&dtype) / 8];
         let mut draft = whole.clone();
         draft.tensors.insert(name.into(), DraftTensor { dtype, shape: shape.into(), bytes });
-        Checkpoint::open(written(&draft).path())
+        Checkpoint::open(written(&draft).path(), Shard::ALONE)
     };
     let key = "model.layers.0.self_attn.k_proj";
     assert_names(open(&format!("{key}.bias"), Dtype::BF16, &[128]), "k_proj.bias` is a bias");

@@ -120,7 +120,7 @@ fn attention_is_right_for_any_head_size_length_and_count_of_queries() {
 fn routing_breaks_ties_downwards_and_gives_nan_distinct_experts() {
     let rows = [[0.0, 2.0, 1.0, 2.0, 1.0], [f32::NAN; 5]];
     let mut routes = Routes::default();
-    let routing = Routing { experts: 5, top_k: 3, normalize: true };
+    let routing = Routing { experts: 5, top_k: 3, inner: 0, normalize: true };
     routes.choose(routing, 2, |token, row| row.copy_from_slice(&rows[token]));
     let mut experts: Vec<usize> = routes.slots.iter().map(|slot| slot.expert).collect();
     experts[3..].sort_unstable();

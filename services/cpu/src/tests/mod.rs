@@ -8,7 +8,7 @@ mod steps;
 
 use baton_model::seeded::Draft;
 use baton_model::{
-    Checkpoint, Chunk, Engine, Input, Limits, Page, Pick, Picked, Read, Row, Sampling, Step,
+    Checkpoint, Chunk, Engine, Input, Limits, Page, Pick, Picked, Read, Row, Sampling, Shard, Step,
 };
 
 use crate::Cpu;
@@ -22,7 +22,7 @@ const GREEDY: Pick = Pick::Sample(Sampling::GREEDY);
 fn engine(draft: &Draft, cores: usize) -> Box<dyn Engine> {
     let dir = tempfile::tempdir().unwrap();
     draft.write(dir.path()).unwrap();
-    let checkpoint = Checkpoint::open(dir.path()).unwrap();
+    let checkpoint = Checkpoint::open(dir.path(), Shard::ALONE).unwrap();
     let machine = Machine { name: "test".into(), cores, memory: 1 << 30 };
     let cpu = Cpu::on(machine, checkpoint.config(), 1).unwrap();
     let mut engine = baton_model::load(&checkpoint, cpu, &mut |_, _| ()).unwrap();
@@ -31,7 +31,7 @@ fn engine(draft: &Draft, cores: usize) -> Box<dyn Engine> {
 }
 
 fn run(engine: &mut dyn Engine, chunks: Vec<Chunk>) -> Vec<Picked> {
-    engine.launch(&Step { chunks }).unwrap();
+    engine.launch(&Step { chunks, group_tokens: 0 }).unwrap();
     engine.finish().unwrap()
 }
 

@@ -14,7 +14,7 @@ fn good() -> Chunk {
 }
 
 fn refusal(engine: &mut dyn Engine, chunks: Vec<Chunk>) -> String {
-    match engine.launch(&Step { chunks }) {
+    match engine.launch(&Step { chunks, group_tokens: 0 }) {
         Err(Error::Step(reason)) => reason,
         other => panic!("the step was not refused: {other:?}"),
     }
@@ -62,7 +62,7 @@ fn a_step_outside_the_limits_is_refused_by_name_and_harms_nothing() {
 fn steps_in_flight_are_counted() {
     let mut engine = engine(&Seeded::Llama.draft(), 1);
     assert!(matches!(engine.finish(), Err(Error::Step(_))));
-    engine.launch(&Step { chunks: vec![good()] }).unwrap();
+    engine.launch(&Step { chunks: vec![good()], group_tokens: 0 }).unwrap();
     assert!(refusal(&mut *engine, vec![]).contains("in flight"));
     assert_eq!(engine.finish().unwrap().len(), 1);
 }
@@ -90,7 +90,8 @@ fn warming_up_leaves_nothing_for_a_step_to_lean_on() {
 fn loading_reports_progress_up_to_the_bytes_of_all_matrices() {
     let (dir, draft) = (tempfile::tempdir().unwrap(), Seeded::GraniteMoe.draft());
     draft.write(dir.path()).unwrap();
-    let (checkpoint, mut reports) = (Checkpoint::open(dir.path()).unwrap(), Vec::new());
+    let (checkpoint, mut reports) =
+        (Checkpoint::open(dir.path(), Shard::ALONE).unwrap(), Vec::new());
     let cpu = Cpu::new(checkpoint.config(), 1).unwrap();
     baton_model::load(&checkpoint, cpu, &mut |done, total| reports.push((done, total))).unwrap();
     let matrices = draft.tensors.values().filter(|tensor| tensor.shape.len() > 1);

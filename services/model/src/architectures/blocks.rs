@@ -1,8 +1,12 @@
-//! The parts of which layers are made, each of which finds its own tensors.
+//! The parts of which layers are made, each of which finds its own tensors and cuts the rank's
+//! share from them.
+
+use std::ops::Range;
 
 use crate::checkpoint::Reader;
 use crate::checkpoint::settings::Settings;
 use crate::network::{Attention, FeedForward};
+use crate::split::Split;
 use crate::{Config, Error, HeadNorms, MlpWeights, Result, Weight};
 
 type MappedFeedForward = FeedForward<Vec<f32>, Vec<Weight>, Vec<MlpWeights>>;
@@ -10,7 +14,7 @@ type MappedFeedForward = FeedForward<Vec<f32>, Vec<Weight>, Vec<MlpWeights>>;
 /// Builds the blocks of one layer. Modules are named from `model.layers.N`.
 pub(super) struct Blocks<'a, 'c> {
     pub settings: &'a Settings,
-    pub config: &'a Config,
+    pub split: &'a Split,
     pub index: usize,
     pub reader: &'a mut Reader<'c>,
 }
@@ -18,40 +22,51 @@ pub(super) struct Blocks<'a, 'c> {
 impl Blocks<'_, '_> {
     /// Grouped-query attention.
     pub fn attention(&mut self) -> Result<Attention<Vec<f32>, Vec<Weight>>> {
-        let &Config { hidden, heads, kv_heads, head_dim, .. } = self.config;
+        let Split { whole, queries, keys, .. } = self.split;
+        let &Config { hidden, heads, kv_heads, head_dim, .. } = whole;
         let qkv = vec![
-            self.linear("self_attn.q_proj", heads * head_dim, hidden)?,
-            self.linear("self_attn.k_proj", kv_heads * head_dim, hidden)?,
-            self.linear("self_attn.v_proj", kv_heads * head_dim, hidden)?,
+            self.rows("self_attn.q_proj", heads * head_dim, queries)?,
+            self.rows("self_attn.k_proj", kv_heads * head_dim, keys)?,
+            self.rows("self_attn.v_proj", kv_heads * head_dim, keys)?,
         ];
         self.one_type("self_attn", &qkv)?;
-        let output = vec![self.linear("self_attn.o_proj", hidden, heads * head_dim)?];
+        let output = vec![self.columns("self_attn.o_proj", heads * head_dim, queries)?];
         Ok(Attention { norm: self.vector("input_layernorm", hidden)?, qkv, heads: None, output })
     }
 
     /// Attention that norms each query and key head.
     pub fn normed_attention(&mut self) -> Result<Attention<Vec<f32>, Vec<Weight>>> {
-        let query = self.vector("self_attn.q_norm", self.config.head_dim)?;
-        let key = self.vector("self_attn.k_norm", self.config.head_dim)?;
+        let query = self.vector("self_attn.q_norm", self.split.whole.head_dim)?;
+        let key = self.vector("self_attn.k_norm", self.split.whole.head_dim)?;
         Ok(Attention { heads: Some(HeadNorms { query, key }), ..self.attention()? })
     }
 
     /// One MLP for every token.
     pub fn dense(&mut self) -> Result<MappedFeedForward> {
-        let mlp = self.mlp("mlp", self.settings.size("intermediate_size")?)?;
+        let mlp = self.mlp("mlp", self.split.whole.dense_inner, &self.split.dense)?;
         self.feed_forward(None, vec![mlp])
     }
 
     /// Experts stored as three tensors each, at `module.0`, `module.1` and so on.
-    pub fn experts(
-        &mut self,
-        router: &str,
-        module: &str,
-        inner: usize,
-    ) -> Result<MappedFeedForward> {
-        let experts = (0..self.expert_count())
-            .map(|expert| self.mlp(&format!("{module}.{expert}"), inner))
-            .collect::<Result<_>>()?;
+    pub fn experts(&mut self, router: &str, module: &str) -> Result<MappedFeedForward> {
+        let ((count, inner), hidden) = (self.expert_shape(), self.split.whole.hidden);
+        let mut experts = Vec::new();
+        for expert in 0..count {
+            let module = format!("{module}.{expert}");
+            if self.split.experts.contains(&expert) {
+                experts.push(self.mlp(&module, inner, &(0..inner))?);
+                continue;
+            }
+            for (name, rows, cols) in
+                [("gate", inner, hidden), ("up", inner, hidden), ("down", hidden, inner)]
+            {
+                self.reader.check_linear(
+                    &self.path(&format!("{module}.{name}_proj")),
+                    rows,
+                    cols,
+                )?;
+            }
+        }
         self.feed_forward(Some(router), experts)
     }
 
@@ -60,16 +75,22 @@ impl Blocks<'_, '_> {
         &mut self,
         router: &str,
         [gate_up, down]: [&str; 2],
-        inner: usize,
     ) -> Result<MappedFeedForward> {
-        let (count, hidden) = (self.expert_count(), self.config.hidden);
+        let ((count, inner), hidden) = (self.expert_shape(), self.split.whole.hidden);
         let halves =
             self.reader.bf16_stack(&self.path(gate_up), &[count, 2 * inner, hidden], inner)?;
         let downs = self.reader.bf16_stack(&self.path(down), &[count, hidden, inner], hidden)?;
-        let experts = (halves.as_chunks().0.iter().cloned().zip(downs))
-            .map(|([gate, up], down)| MlpWeights { gate, up, down })
-            .collect();
-        self.feed_forward(Some(router), experts)
+        let expert = |index: usize| MlpWeights {
+            gate: halves[2 * index].clone(),
+            up: halves[2 * index + 1].clone(),
+            down: downs[index].clone(),
+        };
+        self.feed_forward(Some(router), self.split.experts.clone().map(expert).collect())
+    }
+
+    /// Whether the layer has a tensor of this name.
+    pub fn has(&self, tensor: &str) -> bool {
+        self.reader.has(&self.path(tensor))
     }
 
     fn feed_forward(
@@ -77,19 +98,18 @@ impl Blocks<'_, '_> {
         router: Option<&str>,
         mlps: Vec<MlpWeights>,
     ) -> Result<MappedFeedForward> {
-        let (count, hidden) = (mlps.len(), self.config.hidden);
+        let ((count, _), hidden) = (self.expert_shape(), self.split.whole.hidden);
         self.one_type("mlp", mlps.iter().flat_map(MlpWeights::weights))?;
         let router = router.map(|name| self.reader.bf16(&self.path(name), count, hidden));
         let router = router.transpose()?.map(|router| vec![router]);
         Ok(FeedForward { norm: self.vector("post_attention_layernorm", hidden)?, router, mlps })
     }
 
-    fn mlp(&mut self, module: &str, inner: usize) -> Result<MlpWeights> {
-        let hidden = self.config.hidden;
+    fn mlp(&mut self, module: &str, inner: usize, own: &Range<usize>) -> Result<MlpWeights> {
         Ok(MlpWeights {
-            gate: self.linear(&format!("{module}.gate_proj"), inner, hidden)?,
-            up: self.linear(&format!("{module}.up_proj"), inner, hidden)?,
-            down: self.linear(&format!("{module}.down_proj"), hidden, inner)?,
+            gate: self.rows(&format!("{module}.gate_proj"), inner, own)?,
+            up: self.rows(&format!("{module}.up_proj"), inner, own)?,
+            down: self.columns(&format!("{module}.down_proj"), inner, own)?,
         })
     }
 
@@ -104,12 +124,21 @@ impl Blocks<'_, '_> {
         Err(Error::Checkpoint(format!("`{module}` mixes bf16 and FP8, which is not supported")))
     }
 
-    fn expert_count(&self) -> usize {
-        self.config.routing.map_or(0, |routing| routing.experts)
+    /// How many experts there are, and the inner channels of each.
+    fn expert_shape(&self) -> (usize, usize) {
+        self.split.whole.routing.map_or((0, 0), |routing| (routing.experts, routing.inner))
     }
 
-    fn linear(&mut self, module: &str, rows: usize, cols: usize) -> Result<Weight> {
-        self.reader.linear(&self.path(module), rows, cols)
+    /// The rank's rows of a linear layer that reads the stream.
+    fn rows(&mut self, module: &str, rows: usize, own: &Range<usize>) -> Result<Weight> {
+        let hidden = self.split.whole.hidden;
+        self.reader.linear(&self.path(module), [rows, hidden], [own, &(0..hidden)])
+    }
+
+    /// The rank's columns of a linear layer that adds to the stream.
+    fn columns(&mut self, module: &str, cols: usize, own: &Range<usize>) -> Result<Weight> {
+        let hidden = self.split.whole.hidden;
+        self.reader.linear(&self.path(module), [hidden, cols], [&(0..hidden), own])
     }
 
     fn vector(&mut self, module: &str, len: usize) -> Result<Vec<f32>> {

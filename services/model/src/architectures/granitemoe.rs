@@ -6,7 +6,7 @@ use crate::network::{Layer, MappedLayer};
 use crate::{Config, Result};
 
 pub(super) const ARCHITECTURE: Architecture =
-    Architecture { model_type: "granitemoe", config, layer };
+    Architecture { model_type: "granitemoe", config, has_experts: |_, _| Ok(true), layer };
 
 fn config(settings: &Settings) -> Result<Config> {
     let multiplier = |key| settings.positive(key, Some(1.0));
@@ -16,7 +16,7 @@ fn config(settings: &Settings) -> Result<Config> {
         residual_scale: multiplier("residual_multiplier")?,
         logit_scale: multiplier("logits_scaling")?.recip(),
         // A softmax over the kept logits equals a softmax over all, normalised after the cut.
-        routing: Some(keys::routing(settings, true)?),
+        routing: Some(keys::routing(settings, "intermediate_size", true)?),
         ..keys::decoder(settings, None)?
     })
 }
@@ -24,8 +24,7 @@ fn config(settings: &Settings) -> Result<Config> {
 fn layer(blocks: &mut Blocks) -> Result<MappedLayer> {
     let feed_forward = blocks.fused_experts(
         "block_sparse_moe.router.layer",
-        ["block_sparse_moe.input_linear", "block_sparse_moe.output_linear"],
-        blocks.settings.size("intermediate_size")?,
+        ["block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight"],
     )?;
     Ok(Layer { attention: blocks.attention()?, feed_forward })
 }

@@ -5,9 +5,9 @@ use serde_json::json;
 
 use super::rotary;
 use crate::checkpoint::settings::{Settings, invalid};
-use crate::{Config, Result, Routing, SCALE_BLOCK};
+use crate::{Config, Result, Routing, SCALE_BLOCK, Shard};
 
-/// A dense decoder with no multipliers. `head_dim` is the family's default, if it has one.
+/// A decoder with no MLPs or multipliers. `head_dim` is the family's default, if it has one.
 pub(super) fn decoder(settings: &Settings, head_dim: Option<usize>) -> Result<Config> {
     refuse_variants(settings)?;
     let hidden = settings.size("hidden_size")?;
@@ -22,12 +22,14 @@ pub(super) fn decoder(settings: &Settings, head_dim: Option<usize>) -> Result<Co
         return Err(invalid("head_dim", format!("is {head_dim}, but rotation needs pairs")));
     }
     Ok(Config {
+        shard: Shard::ALONE,
         vocab: settings.size("vocab_size")?,
         hidden,
         layers: settings.size("num_hidden_layers")?,
         heads,
         kv_heads,
         head_dim,
+        dense_inner: 0,
         max_context: settings.size("max_position_embeddings")?,
         norm_eps: settings.positive("rms_norm_eps", Some(1e-6))?,
         rotary_frequencies: rotary::frequencies(settings, head_dim)?,
@@ -40,7 +42,8 @@ pub(super) fn decoder(settings: &Settings, head_dim: Option<usize>) -> Result<Co
 }
 
 /// Softmax routing. Publishers and transformers spell the count of experts differently.
-pub(super) fn routing(settings: &Settings, normalize: bool) -> Result<Routing> {
+/// `inner` is the key of an expert's width.
+pub(super) fn routing(settings: &Settings, inner: &str, normalize: bool) -> Result<Routing> {
     let local = settings.get::<usize>("num_local_experts")?.is_some();
     let experts = settings.size(if local { "num_local_experts" } else { "num_experts" })?;
     let top_k = settings.size("num_experts_per_tok")?;
@@ -48,7 +51,7 @@ pub(super) fn routing(settings: &Settings, normalize: bool) -> Result<Routing> {
         let problem = format!("is {top_k}, but there are only {experts} experts");
         return Err(invalid("num_experts_per_tok", problem));
     }
-    Ok(Routing { experts, top_k, normalize })
+    Ok(Routing { experts, top_k, inner: settings.size(inner)?, normalize })
 }
 
 fn refuse_variants(settings: &Settings) -> Result<()> {

@@ -6,5 +6,6 @@ use crate::network::Layer;
 pub(super) const ARCHITECTURE: Architecture = Architecture {
     model_type: "llama",
     config: |settings| keys::decoder(settings, None),
+    has_experts: |_, _| Ok(false),
     layer: |blocks| Ok(Layer { attention: blocks.attention()?, feed_forward: blocks.dense()? }),
 };

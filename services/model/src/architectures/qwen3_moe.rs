@@ -6,14 +6,14 @@ use crate::network::{Layer, MappedLayer};
 use crate::{Config, Result};
 
 pub(super) const ARCHITECTURE: Architecture =
-    Architecture { model_type: "qwen3_moe", config, layer };
+    Architecture { model_type: "qwen3_moe", config, has_experts, layer };
 
 fn config(settings: &Settings) -> Result<Config> {
     let mut config = keys::decoder(settings, None)?;
     for index in 0..config.layers {
         if has_experts(settings, index)? {
             let normalize = settings.get("norm_topk_prob")?.unwrap_or(false);
-            config.routing = Some(keys::routing(settings, normalize)?);
+            config.routing = Some(keys::routing(settings, "moe_intermediate_size", normalize)?);
             break;
         }
     }
@@ -21,10 +21,13 @@ fn config(settings: &Settings) -> Result<Config> {
 }
 
 fn layer(blocks: &mut Blocks) -> Result<MappedLayer> {
-    let feed_forward = if has_experts(blocks.settings, blocks.index)? {
-        blocks.experts("mlp.gate", "mlp.experts", blocks.settings.size("moe_intermediate_size")?)?
-    } else {
+    let fused = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"];
+    let feed_forward = if !has_experts(blocks.settings, blocks.index)? {
         blocks.dense()?
+    } else if blocks.has(fused[0]) {
+        blocks.fused_experts("mlp.gate", fused)?
+    } else {
+        blocks.experts("mlp.gate", "mlp.experts")?
     };
     Ok(Layer { attention: blocks.normed_attention()?, feed_forward })
 }

@@ -14,9 +14,10 @@ use settings::Settings;
 
 use crate::architectures::Architecture;
 use crate::network::Mapped;
-use crate::{Config, Result};
+use crate::split::Split;
+use crate::{Config, Result, Shard};
 
-/// A checked model whose weights are mapped but not yet read.
+/// One rank's part of a checked model, whose weights are mapped but not yet read.
 pub struct Checkpoint {
     config: Config,
     pub(crate) network: Mapped,
@@ -24,16 +25,14 @@ pub struct Checkpoint {
 
 impl Checkpoint {
     /// Opens the folder, and checks that every tensor is there with the right type and shape.
-    pub fn open(dir: &Path) -> Result<Self> {
-        let settings = Settings::read(dir)?;
-        let architecture = Architecture::of(&settings)?;
-        let config = (architecture.config)(&settings)?;
+    pub fn open(dir: &Path, shard: Shard) -> Result<Self> {
+        let (settings, architecture, split) = describe(dir, shard)?;
         let tensors = shards::open(dir)?;
-        let network = architecture.gather(&settings, &config, Reader::new(&tensors))?;
-        Ok(Self { config, network })
+        let network = architecture.gather(&settings, &split, Reader::new(&tensors))?;
+        Ok(Self { config: split.config(), network })
     }
 
-    /// The model's shapes and constants.
+    /// The rank's shapes and constants.
     pub fn config(&self) -> &Config {
         &self.config
     }
@@ -42,7 +41,24 @@ impl Checkpoint {
 impl Config {
     /// Reads the folder's `config.json` alone, and refuses a model that cannot be served.
     pub fn read(dir: &Path) -> Result<Self> {
-        let settings = Settings::read(dir)?;
-        (Architecture::of(&settings)?.config)(&settings)
+        Self::read_shard(dir, Shard::ALONE)
     }
+
+    /// The same as one rank sees it. Also refuses a split that cannot be made.
+    pub fn read_shard(dir: &Path, shard: Shard) -> Result<Self> {
+        describe(dir, shard).map(|(.., split)| split.config())
+    }
+}
+
+/// The bytes of one rank's matrices and their scales, from `config.json` alone.
+pub fn weight_bytes(dir: &Path, shard: Shard) -> Result<u64> {
+    let (settings, architecture, split) = describe(dir, shard)?;
+    architecture.weight_bytes(&settings, &split)
+}
+
+fn describe(dir: &Path, shard: Shard) -> Result<(Settings, Architecture, Split)> {
+    let settings = Settings::read(dir)?;
+    let architecture = Architecture::of(&settings)?;
+    let split = architecture.split(&settings, shard)?;
+    Ok((settings, architecture, split))
 }

@@ -1,13 +1,16 @@
 //! Typed access to a checkpoint's tensors. Each is checked against the shape that the config
-//! implies, and none is copied but the small ones: norms and scales.
+//! implies, and none is copied but norms, scales and those of which a rank takes some columns.
 
 use std::collections::{HashMap, HashSet};
+use std::ops::Range;
 
 use half::bf16;
 use safetensors::Dtype as FileDtype;
 
 use super::shards::Stored;
 use crate::{Dtype, Error, Result, SCALE_BLOCK, Tensor, Weight};
+
+const FLOATS: &[FileDtype] = &[FileDtype::BF16, FileDtype::F32];
 
 /// Hands out the tensors of modules, and remembers which were asked for.
 pub(crate) struct Reader<'a> {
@@ -20,30 +23,25 @@ impl<'a> Reader<'a> {
         Self { tensors, used: HashSet::with_capacity(tensors.len()) }
     }
 
-    pub fn has(&self, module: &str) -> bool {
-        self.tensors.contains_key(&format!("{module}.weight"))
+    pub fn has(&self, name: &str) -> bool {
+        self.tensors.contains_key(name)
     }
 
     /// A norm's weight.
     pub fn vector(&mut self, module: &str, len: usize) -> Result<Vec<f32>> {
-        self.floats(&format!("{module}.weight"), &[len])
+        self.stored(&format!("{module}.weight"), &[len], FLOATS).map(floats)
     }
 
     /// A weight that is never quantised: an embedding, a head or a router.
     pub fn bf16(&mut self, module: &str, rows: usize, cols: usize) -> Result<Weight> {
-        let mut stack = self.bf16_stack(module, &[rows, cols], rows)?;
+        let mut stack = self.bf16_stack(&format!("{module}.weight"), &[rows, cols], rows)?;
         Ok(stack.remove(0))
     }
 
     /// One bf16 tensor, cut into matrices of `rows` rows each.
-    pub fn bf16_stack(
-        &mut self,
-        module: &str,
-        shape: &[usize],
-        rows: usize,
-    ) -> Result<Vec<Weight>> {
+    pub fn bf16_stack(&mut self, name: &str, shape: &[usize], rows: usize) -> Result<Vec<Weight>> {
         let (dtype, cols) = (Dtype::Bf16, shape[shape.len() - 1]);
-        let stored = self.stored(&format!("{module}.weight"), shape, &[FileDtype::BF16])?;
+        let stored = self.stored(name, shape, &[FileDtype::BF16])?;
         let matrix = |part| {
             let values = Tensor { dtype, rows, cols, bytes: stored.bytes.slice_ref(part) };
             Weight { values, scales: Vec::new() }
@@ -51,17 +49,35 @@ impl<'a> Reader<'a> {
         Ok(stored.bytes.chunks(rows * cols * dtype.size()).map(matrix).collect())
     }
 
-    /// A linear layer, in bf16 or in FP8 with its scales.
-    pub fn linear(&mut self, module: &str, rows: usize, cols: usize) -> Result<Weight> {
+    /// Some rows and columns of a linear layer, in bf16 or in FP8 with its scales.
+    pub fn linear(
+        &mut self,
+        module: &str,
+        [rows, cols]: [usize; 2],
+        [own_rows, own_cols]: [&Range<usize>; 2],
+    ) -> Result<Weight> {
+        let (values, scales) = self.check_linear(module, rows, cols)?;
+        let dtype = if scales.is_some() { Dtype::Fp8 } else { Dtype::Bf16 };
+        let values = Tensor { dtype, rows, cols, bytes: values.bytes.clone() };
+        let whole = Weight { values, scales: scales.map(floats).unwrap_or_default() };
+        whole.cut(own_rows, own_cols).ok_or_else(|| {
+            Error::Checkpoint(format!("this split would cut an FP8 block of `{module}.weight`"))
+        })
+    }
+
+    /// Finds a linear layer and its scales without reading either.
+    pub fn check_linear(
+        &mut self,
+        module: &str,
+        rows: usize,
+        cols: usize,
+    ) -> Result<(&'a Stored, Option<&'a Stored>)> {
         let name = format!("{module}.weight");
-        let stored = self.stored(&name, &[rows, cols], &[FileDtype::BF16, FileDtype::F8_E4M3])?;
-        let (dtype, scales) = if stored.dtype == FileDtype::BF16 {
-            (Dtype::Bf16, Vec::new())
-        } else {
-            let blocks = [rows.div_ceil(SCALE_BLOCK), cols.div_ceil(SCALE_BLOCK)];
-            (Dtype::Fp8, self.floats(&format!("{name}_scale_inv"), &blocks)?)
-        };
-        Ok(Weight { values: Tensor { dtype, rows, cols, bytes: stored.bytes.clone() }, scales })
+        let values = self.stored(&name, &[rows, cols], &[FileDtype::BF16, FileDtype::F8_E4M3])?;
+        let blocks = [rows.div_ceil(SCALE_BLOCK), cols.div_ceil(SCALE_BLOCK)];
+        let scales = (values.dtype == FileDtype::F8_E4M3)
+            .then(|| self.stored(&format!("{name}_scale_inv"), &blocks, FLOATS));
+        Ok((values, scales.transpose()?))
     }
 
     /// Accounts for the tensors that nobody asked for. A bias among them is an error, because
@@ -82,16 +98,6 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
-    fn floats(&mut self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
-        let Stored { dtype, bytes, .. } =
-            self.stored(name, shape, &[FileDtype::BF16, FileDtype::F32])?;
-        Ok(if *dtype == FileDtype::BF16 {
-            bytes.as_chunks().0.iter().map(|&value| bf16::from_le_bytes(value).to_f32()).collect()
-        } else {
-            bytes.as_chunks().0.iter().map(|&value| f32::from_le_bytes(value)).collect()
-        })
-    }
-
     fn stored(&mut self, name: &str, shape: &[usize], dtypes: &[FileDtype]) -> Result<&'a Stored> {
         let refuse = |problem| Err(Error::Checkpoint(format!("tensor `{name}` {problem}")));
         let Some((key, stored)) = self.tensors.get_key_value(name) else {
@@ -105,5 +111,13 @@ impl<'a> Reader<'a> {
         }
         self.used.insert(key);
         Ok(stored)
+    }
+}
+
+fn floats(Stored { dtype, bytes, .. }: &Stored) -> Vec<f32> {
+    if *dtype == FileDtype::BF16 {
+        bytes.as_chunks().0.iter().map(|&value| bf16::from_le_bytes(value).to_f32()).collect()
+    } else {
+        bytes.as_chunks().0.iter().map(|&value| f32::from_le_bytes(value)).collect()
     }
 }

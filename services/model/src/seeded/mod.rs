@@ -6,16 +6,19 @@
 //! - [`Seeded::recorded`] gives a prompt and transformers' log-probabilities for it.
 //! - [`Seeded::draft`] gives the config and tensors to be changed before they are written.
 //! - [`weight`] and [`vector`] make single weights of any shape, for kernel tests.
+//! - [`peers`] joins ranks that are threads of one process.
 //!
 //! All have [`VOCAB`] tokens, a context of [`CONTEXT`], and end a sequence with [`EOS`].
 
 mod draft;
+mod peers;
 mod random;
 mod tokenizer;
 
 use std::path::Path;
 
 pub use draft::{Draft, DraftTensor};
+pub use peers::peers;
 pub use random::{vector, weight};
 use serde_json::{Value, json};
 

@@ -1,0 +1,75 @@
+//! Faults injected for tests with real processes, read once from [`VARIABLE`].
+//!
+//! It lists `point:rank` or `point:rank:tokens`, with commas between. The second form strikes only
+//! steps in which that rank has at least so many tokens: `between-dispatch-and-combine:1:200`.
+
+use std::sync::LazyLock;
+
+use crate::{Error, Result};
+
+/// The environment variable that lists the faults.
+pub const VARIABLE: &str = "BATON_FAULTS";
+
+/// Where a fault strikes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Point {
+    /// `between-dispatch-and-combine`: memory runs out while peers wait for this rank's experts.
+    BetweenDispatchAndCombine,
+    /// `one-sided-workspace`: its set-up fails after the allocation.
+    OneSidedWorkspace,
+    /// `peer-access-absent`: the driver reports no access to peers.
+    PeerAccessAbsent,
+    /// `peer-writes-dropped`: access is reported, but writes do not arrive.
+    PeerWritesDropped,
+    /// `probe-error`: the probe itself fails.
+    ProbeError,
+}
+
+#[derive(Debug, PartialEq)]
+struct Fault {
+    point: Point,
+    rank: u32,
+    tokens: usize,
+}
+
+static FAULTS: LazyLock<Vec<Fault>> = LazyLock::new(|| {
+    let list = std::env::var(VARIABLE).unwrap_or_default();
+    let announce = |entry| {
+        let fault = parse(entry);
+        let verdict = if fault.is_some() { "injects a fault" } else { "has a malformed entry" };
+        tracing::warn!(entry, "{VARIABLE} {verdict}");
+        fault
+    };
+    list.split_terminator(',').filter_map(announce).collect()
+});
+
+fn parse(entry: &str) -> Option<Fault> {
+    let (point, numbers) = entry.split_once(':')?;
+    let (rank, tokens) = numbers.split_once(':').unwrap_or((numbers, "0"));
+    let point = match point {
+        "between-dispatch-and-combine" => Point::BetweenDispatchAndCombine,
+        "one-sided-workspace" => Point::OneSidedWorkspace,
+        "peer-access-absent" => Point::PeerAccessAbsent,
+        "peer-writes-dropped" => Point::PeerWritesDropped,
+        "probe-error" => Point::ProbeError,
+        _ => return None,
+    };
+    Some(Fault { point, rank: rank.parse().ok()?, tokens: tokens.parse().ok()? })
+}
+
+fn strikes(point: Point, rank: u32, tokens: usize) -> bool {
+    FAULTS.iter().any(|fault| (fault.point, fault.rank) == (point, rank) && tokens >= fault.tokens)
+}
+
+/// Whether `rank` is to fail at `point`.
+pub fn is_set(point: Point, rank: u32) -> bool {
+    strikes(point, rank, usize::MAX)
+}
+
+/// Runs out of memory if `rank` is to fail at `point` in a step of `tokens`.
+pub fn check(point: Point, rank: u32, tokens: usize) -> Result<()> {
+    if strikes(point, rank, tokens) {
+        return Err(Error::OutOfMemory(format!("injected by {VARIABLE} at {tokens} tokens")));
+    }
+    Ok(())
+}
