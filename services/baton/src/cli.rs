@@ -41,6 +41,8 @@ pub enum Command {
     Chat(Chat),
     /// Show a cluster's workers
     Status(Status),
+    /// Measure a served model under load
+    Bench(Box<baton_bench::Options>),
 }
 
 #[derive(Args)]

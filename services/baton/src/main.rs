@@ -38,6 +38,7 @@ fn run(cli: Cli) -> Result<()> {
             Command::Worker(options) => until_signal(worker::run(options)).await,
             Command::Chat(options) => chat::run(options).await,
             Command::Status(options) => status::run(&options),
+            Command::Bench(options) => baton_bench::run(*options, &mut std::io::stdout()).await,
         }
     });
     // A download may be in progress, and must not hold the exit up.
