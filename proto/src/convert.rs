@@ -1,4 +1,4 @@
-//! Between the model's types and their twins on the wire, which have the same fields.
+//! Between the model's types and their twins on the wire.
 
 use crate::v1::cluster;
 use baton_model as model;
@@ -39,7 +39,56 @@ impl From<cluster::Picked> for model::Picked {
 
 impl From<model::Profile> for cluster::Profile {
     fn from(profile: model::Profile) -> Self {
-        let model::Profile { device, page_tokens, page_bytes, memory, preferred, .. } = profile;
-        Self { device, page_tokens, page_bytes, memory, preferred: Some(preferred.into()) }
+        Self {
+            device: profile.device,
+            page_tokens: profile.page_tokens,
+            page_bytes: profile.page_bytes,
+            memory: profile.memory,
+            preferred: Some(profile.preferred.into()),
+            strategies: profile.strategies.iter().map(ToString::to_string).collect(),
+            max_context: profile.max_context,
+        }
+    }
+}
+
+impl From<&model::Chunk> for cluster::Chunk {
+    fn from(chunk: &model::Chunk) -> Self {
+        let tokens = match &chunk.input {
+            model::Input::Tokens(tokens) => tokens.clone(),
+            model::Input::Sampled => Vec::new(),
+        };
+        let new_pages = chunk.new_pages.iter().map(|page| page.0).collect();
+        let reads = chunk.reads.iter().map(|&read| read.into()).collect();
+        Self { row: chunk.row.0, cached: chunk.cached, tokens, new_pages, reads }
+    }
+}
+
+impl From<cluster::Chunk> for model::Chunk {
+    fn from(chunk: cluster::Chunk) -> Self {
+        let input = match chunk.tokens.is_empty() {
+            true => model::Input::Sampled,
+            false => model::Input::Tokens(chunk.tokens),
+        };
+        let new_pages = chunk.new_pages.into_iter().map(model::Page).collect();
+        let reads = chunk.reads.into_iter().map(Into::into).collect();
+        Self { row: model::Row(chunk.row), cached: chunk.cached, input, new_pages, reads }
+    }
+}
+
+impl From<model::Read> for cluster::Read {
+    fn from(read: model::Read) -> Self {
+        let (sampling, given) = match read.pick {
+            model::Pick::Sample(sampling) => (Some(sampling.into()), 0),
+            model::Pick::Given(token) => (None, token),
+        };
+        Self { offset: read.offset, sampling, given, logprobs: read.logprobs.map(Into::into) }
+    }
+}
+
+impl From<cluster::Read> for model::Read {
+    fn from(read: cluster::Read) -> Self {
+        let sample = |sampling: cluster::Sampling| model::Pick::Sample(sampling.into());
+        let pick = read.sampling.map_or(model::Pick::Given(read.given), sample);
+        Self { offset: read.offset, pick, logprobs: read.logprobs.map(|count| count as u8) }
     }
 }

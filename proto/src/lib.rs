@@ -14,10 +14,10 @@ pub use generated::baton::v1;
 pub const INFERENCE_DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/inference.bin"));
 
 /// Raised whenever a change to [`v1::cluster`] would mislead an older peer.
-pub const CLUSTER_PROTOCOL: u32 = 1;
+pub const CLUSTER_PROTOCOL: u32 = 2;
 
 /// The metadata key under which a worker presents the cluster's secret.
 pub const SECRET_KEY: &str = "baton-secret-bin";
 
-/// The largest message between a coordinator and a worker: a prompt of tens of millions of tokens.
+/// The largest message between two processes of a cluster: a prompt of tens of millions of tokens.
 pub const MAX_CLUSTER_MESSAGE: usize = 256 << 20;

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 
 use baton_proto::v1::cluster::{Hello, Order, report};
 use tokio::sync::{mpsc, oneshot, watch};
+use tokio::time::{Instant, timeout_at};
 
 use crate::cluster::{Action, Cluster, RequestId, WorkerId};
 use crate::{Event, Handle, Job, Refusal, Serving, Settings, Status};
@@ -48,8 +49,17 @@ impl Actor {
     }
 
     pub async fn run(mut self) {
-        let mut commands = Vec::new();
-        while self.mailbox.recv_many(&mut commands, MAILBOX).await > 0 {
+        let (mut commands, began) = (Vec::new(), Instant::now());
+        loop {
+            let receive = self.mailbox.recv_many(&mut commands, MAILBOX);
+            let received = match self.cluster.deadline() {
+                Some(deadline) => timeout_at(began + deadline, receive).await.ok(),
+                None => Some(receive.await),
+            };
+            if received == Some(0) {
+                return;
+            }
+            self.cluster.tick(began.elapsed());
             commands.drain(..).for_each(|command| self.obey(command));
             // First, so that whoever sees a job end also sees its pages free.
             self.publish();

@@ -11,21 +11,32 @@ mod service;
 mod status;
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
+use baton_model::{Parallelism, Shard, Strategy};
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
+pub use cluster::{Plan, Planner};
 pub use handle::{Events, Handle};
 pub use job::{Event, Failure, Finish, Job, Refusal};
 pub use status::{Progress, Serving, Status, WorkerState, WorkerStatus};
 
 /// What a coordinator is told. A limit left unset is the one that each worker's device prefers.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Settings {
     /// The model's name, for [`Status`].
     pub model: String,
     /// What workers are told to load: a hub name or a folder.
     pub source: String,
+    /// How each group splits the model.
+    pub layout: Layout,
+    /// If set, the only strategy that is tried.
+    pub strategy: Option<Strategy>,
+    /// The longest that a prompt waits for others to start with.
+    pub prefill_hold: Duration,
+    /// The longest that a rank may take over one stage of warmup, loading apart.
+    pub warmup_timeout: Duration,
     /// Sequences that one worker runs at once.
     pub max_sequences: Option<u32>,
     /// Tokens in one worker's KV cache.
@@ -36,6 +47,46 @@ pub struct Settings {
     pub queue: usize,
     /// What workers must present. Needed unless the port is on loopback.
     pub secret: Option<String>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            model: String::new(),
+            source: String::new(),
+            layout: Layout { ranks: 1, parallelism: Parallelism::Data },
+            strategy: None,
+            prefill_hold: Duration::from_millis(100),
+            warmup_timeout: Duration::from_mins(10),
+            max_sequences: None,
+            cache_tokens: None,
+            max_context: None,
+            queue: 4096,
+            secret: None,
+        }
+    }
+}
+
+/// How a group splits the model.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Layout {
+    /// Workers in the group.
+    pub ranks: u32,
+    /// What is split.
+    pub parallelism: Parallelism,
+}
+
+impl Layout {
+    /// One rank's part.
+    pub fn shard(self, rank: u32) -> Shard {
+        Shard { rank, ranks: self.ranks, parallelism: self.parallelism }
+    }
+}
+
+/// Checks that workers may be taken at `address`: beyond loopback, only with a secret.
+pub fn check_port(address: SocketAddr, secret: Option<&str>) -> Result<(), StartError> {
+    let open = secret.is_none_or(str::is_empty) && !address.ip().is_loopback();
+    if open { Err(StartError::NeedsSecret(address)) } else { Ok(()) }
 }
 
 /// Why a coordinator did not start.
@@ -61,9 +112,7 @@ impl Coordinator {
     pub fn start(settings: Settings, listener: TcpListener) -> Result<Self, StartError> {
         let address = listener.local_addr().map_err(StartError::Listener)?;
         let secret = settings.secret.clone().filter(|secret| !secret.is_empty());
-        if secret.is_none() && !address.ip().is_loopback() {
-            return Err(StartError::NeedsSecret(address));
-        }
+        check_port(address, secret.as_deref())?;
         let (actor, handle) = actor::Actor::new(settings);
         let mut tasks = JoinSet::new();
         tasks.spawn(actor.run());

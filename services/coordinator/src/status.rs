@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-/// What the cluster can serve while some worker is ready.
+/// What the cluster can serve while some group is ready.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Serving {
     /// The most tokens in a prompt and its output together.
@@ -41,6 +41,10 @@ pub struct WorkerStatus {
     pub pid: u32,
     /// The device's name. Empty while loading.
     pub device: String,
+    /// Rises each time that its group's ranks connect. Zero for a group of one.
+    pub epoch: u64,
+    /// How its group exchanges tokens, once that is proved to work.
+    pub strategy: Option<String>,
     /// Progress through `loading`, in the loader's units, or through `warming`, in shapes.
     pub progress: Progress,
     /// Why it `failed`.
@@ -68,7 +72,7 @@ pub enum WorkerState {
     /// Reading weights.
     #[default]
     Loading,
-    /// Planning and reserving memory, then running the warmup shapes.
+    /// Waiting for its group's other ranks, or warming up with them.
     Warming,
     /// Serving.
     Ready,

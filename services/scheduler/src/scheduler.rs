@@ -147,6 +147,17 @@ impl Scheduler {
         flight.retired.into_iter().for_each(|holding| self.cache.release(holding));
     }
 
+    /// Forgets the steps in flight, and all that the device was told of its rows. What those steps
+    /// wrote is never published, and each sequence goes on from its last token.
+    pub fn discard(&mut self) {
+        let retired = self.flights.drain(..).flat_map(|flight| flight.retired);
+        retired.for_each(|holding| self.cache.release(holding));
+        while let Some(last) = self.running.len().checked_sub(1) {
+            let youngest = self.evict(last);
+            self.waiting.push_front(youngest);
+        }
+    }
+
     /// What has happened to requests since this was last called.
     pub fn take_outputs(&mut self) -> Vec<(RequestId, Output)> {
         std::mem::take(&mut self.outputs)

@@ -1,15 +1,19 @@
-//! One device's process: a thread that owns the engine and the scheduler, and a task that holds the
-//! stream to the coordinator. It knows no back end and no hub; the caller supplies the engine.
+//! One device's process: a thread that owns the engine and the scheduler, a task that holds the
+//! stream to the coordinator, and a mesh to the other ranks of its group. It knows no back end and
+//! no hub; the caller supplies the engine.
 
 mod device;
 mod link;
+mod lockstep;
+mod mesh;
+mod orders;
 mod port;
 mod serve;
 mod wire;
 
 use std::fmt::Display;
 
-use baton_model::Engine;
+use baton_model::{Engine, Shard};
 
 /// What a worker is told. All else comes from the coordinator.
 #[derive(Clone)]
@@ -22,6 +26,8 @@ pub struct Settings {
     pub group: u32,
     /// Its place in the group.
     pub rank: u32,
+    /// Where the other ranks of its group reach it, as `host` or `host:port`.
+    pub advertise: String,
     /// The cluster's secret, if it has one.
     pub secret: Option<String>,
 }
@@ -35,6 +41,9 @@ pub enum Error {
     /// The coordinator's address cannot be parsed.
     #[error("the coordinator's address, `{0}`, is not of the form host:port")]
     Address(String),
+    /// The port for the other ranks cannot be opened.
+    #[error("cannot listen for other ranks at {0} (set by --advertise): {1}")]
+    Advertise(String, String),
     /// The coordinator would not have this worker.
     #[error("the coordinator refused this worker: {0}")]
     Refused(String),
@@ -49,14 +58,14 @@ pub enum Error {
 /// Joins the coordinator, waiting for it to come up, and serves until something ends that.
 ///
 /// `load` is called once, on the thread that will drive the engine, with the model that the
-/// coordinator names.
+/// coordinator names and this rank's part of it.
 pub async fn run<L, E>(settings: Settings, load: L) -> Error
 where
-    L: FnOnce(&str, Progress) -> Result<Box<dyn Engine>, E> + Send + 'static,
+    L: FnOnce(&str, Shard, Progress) -> Result<Box<dyn Engine>, E> + Send + 'static,
     E: Display,
 {
-    let load = |model: &str, progress: Progress| {
-        load(model, progress).map_err(|error| format!("{error:#}"))
+    let load = |model: &str, shard, progress: Progress| {
+        load(model, shard, progress).map_err(|error| format!("{error:#}"))
     };
     link::run(settings, Box::new(load)).await
 }

@@ -13,6 +13,7 @@ use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Status, Streaming};
 
 use crate::device::{Device, Loader};
+use crate::mesh::Door;
 use crate::port::Halt;
 use crate::{Error, Settings};
 
@@ -22,23 +23,31 @@ const FIRST_RETRY: Duration = Duration::from_millis(10);
 const LAST_RETRY: Duration = Duration::from_secs(1);
 /// How often a quiet coordinator is pinged, which finds one whose host has vanished.
 const PING: Duration = Duration::from_secs(10);
-/// How long a failed worker waits for the coordinator to hear why.
+/// How long a worker that stops waits for the coordinator to hear why, or for its device.
 const FAREWELL: Duration = Duration::from_secs(5);
 
 pub async fn run(settings: Settings, load: Loader) -> Error {
     let (reports, outbox) = mpsc::channel(REPORTS);
-    let mut orders = match join(settings, outbox).await {
+    let (rank, at) = (settings.rank, &settings.advertise);
+    let door = match Door::open(at, settings.secret.as_deref()).await {
+        Ok(door) => door,
+        Err(error) => return Error::Advertise(at.clone(), error.to_string()),
+    };
+    let mut orders = match join(settings, &door, outbox).await {
         Ok(orders) => orders,
         Err(error) => return error,
     };
-    let (mut device, inbox) = Device::start(load, reports.clone());
+    let (mut device, inbox) = Device::start(load, rank, door.current(), reports.clone());
     tokio::select! {
         biased;
-        error = relay(&mut orders, inbox) => {
-            device.stop().await;
+        error = relay(&mut orders, inbox, &door, rank) => {
+            drop(door);
+            // A device that is stuck is let go when the process ends.
+            let _ = tokio::time::timeout(FAREWELL, device.stop()).await;
             error
         }
         halt = device.halted() => {
+            drop(door);
             if let Halt::Closed = halt {
                 return Error::CoordinatorLost("it closed the stream".into());
             }
@@ -57,10 +66,12 @@ pub async fn run(settings: Settings, load: Loader) -> Error {
 
 async fn join(
     settings: Settings,
+    door: &Door,
     outbox: mpsc::Receiver<report::Kind>,
 ) -> Result<Streaming<Order>, Error> {
-    let Settings { coordinator, role, group, rank, secret } = settings;
-    let hello = Hello { protocol: CLUSTER_PROTOCOL, role, group, rank, pid: std::process::id() };
+    let Settings { coordinator, role, group, rank, secret, .. } = settings;
+    let (pid, address) = (std::process::id(), door.address.to_string());
+    let hello = Hello { protocol: CLUSTER_PROTOCOL, role, group, rank, pid, address };
     let reports = tokio_stream::once(report::Kind::Hello(hello)).chain(ReceiverStream::new(outbox));
     let mut request = tonic::Request::new(reports.map(|kind| Report { kind: Some(kind) }));
     if let Some(secret) = secret {
@@ -91,12 +102,26 @@ async fn connect(address: &str) -> Result<Channel, Error> {
     }
 }
 
-/// Passes orders on until the stream ends, and says why it did.
-async fn relay(orders: &mut Streaming<Order>, inbox: mpsc::Sender<order::Kind>) -> Error {
+/// Passes orders on until the stream ends, and says why it did. Epochs begin and end here, as the
+/// device's thread may be waiting for a peer.
+async fn relay(
+    orders: &mut Streaming<Order>,
+    inbox: mpsc::Sender<order::Kind>,
+    door: &Door,
+    rank: u32,
+) -> Error {
     loop {
         match orders.message().await {
-            // A thread that takes no more orders has failed, and `Device::halted` says why.
-            Ok(Some(Order { kind: Some(order) })) => drop(inbox.send(order).await),
+            Ok(Some(Order { kind: Some(order::Kind::Abort(_)) })) => {
+                door.end("the coordinator ended the epoch");
+            }
+            Ok(Some(Order { kind: Some(order) })) => {
+                if let order::Kind::Connect(connect) = &order {
+                    door.begin(connect.epoch, rank, &connect.addresses);
+                }
+                // A thread that takes no more orders has failed, and `Device::halted` says why.
+                drop(inbox.send(order).await);
+            }
             Ok(Some(_)) => return Error::CoordinatorLost("it sent an unknown order".into()),
             Ok(None) => return Error::CoordinatorLost("it has shut down".into()),
             Err(status) => return explain(status),

@@ -1,6 +1,8 @@
 //! The device thread's ends of its two queues. Their closing means that the coordinator is gone.
 
 use baton_proto::v1::cluster::{order, report};
+use futures::future::OptionFuture;
+use tokio::sync::Notify;
 use tokio::sync::mpsc::{self, error::TryRecvError};
 
 /// Why the thread stops.
@@ -27,6 +29,22 @@ impl Port {
     /// Sleeps until there is an order.
     pub fn order(&mut self) -> Result<order::Kind, Halt> {
         self.orders.blocking_recv().ok_or(Halt::Closed)
+    }
+
+    /// Sleeps until there is an order, or the bell rings, or there is `room` if that is wanted.
+    pub fn sleep(
+        &mut self,
+        room: bool,
+        bell: Option<&Notify>,
+    ) -> Result<Option<order::Kind>, Halt> {
+        futures::executor::block_on(async {
+            tokio::select! {
+                biased;
+                order = self.orders.recv() => order.map(Some).ok_or(Halt::Closed),
+                Some(()) = OptionFuture::from(bell.map(Notify::notified)) => Ok(None),
+                permit = self.reports.reserve(), if room => permit.map(|_| None).or(Err(Halt::Closed)),
+            }
+        })
     }
 
     /// An order that has already come.

@@ -1,56 +1,96 @@
-//! The step loop. It sleeps only when every request has ended, and until then never waits for the
+//! The step loop. It sleeps only when no rank of its group has work, and never waits for the
 //! coordinator: outputs that find no room stay where they are, and leave with a later step's.
 
+use std::collections::VecDeque;
 use std::convert::Infallible;
 
-use baton_model::Engine;
+use baton_model::{Engine, Limits, Profile};
 use baton_proto::v1::cluster::{Output, Stepped, order, output, report};
 use baton_scheduler::{Load, Scheduler};
 
+use crate::lockstep::Lockstep;
 use crate::port::{Halt, Port};
 use crate::wire;
 
-pub fn serve(
-    engine: &mut dyn Engine,
+/// One rank's requests, which may outlast an epoch.
+pub struct Rank {
     scheduler: Scheduler,
-    port: Port,
-) -> Result<Infallible, Halt> {
-    let mut rank = Rank::new(scheduler, port);
-    loop {
-        rank.turn(engine)?;
-    }
-}
-
-struct Rank {
-    scheduler: Scheduler,
-    port: Port,
+    depth: usize,
+    /// For each step in flight, whether the scheduler planned it.
+    flights: VecDeque<bool>,
     refusals: Vec<Output>,
     reported: Load,
 }
 
 impl Rank {
-    fn new(scheduler: Scheduler, port: Port) -> Self {
-        Self { reported: scheduler.load(), scheduler, port, refusals: Vec::new() }
+    pub fn new(limits: Limits, profile: &Profile) -> Self {
+        let (scheduler, depth) = (Scheduler::new(limits, profile), profile.depth as usize);
+        let (flights, refusals) = Default::default();
+        Self { reported: scheduler.load(), scheduler, depth, flights, refusals }
     }
 
-    /// Launches a step, or else finishes one, or else sleeps until there is an order.
-    fn turn(&mut self, engine: &mut dyn Engine) -> Result<(), Halt> {
-        while let Some(order) = self.port.try_order()? {
+    /// Steps until something fails, and then discards the steps in flight. A rank that is alone has
+    /// no `group`.
+    pub fn serve(
+        &mut self,
+        engine: &mut dyn Engine,
+        port: &mut Port,
+        mut group: Option<Lockstep>,
+    ) -> Result<Infallible, Halt> {
+        loop {
+            if let Err(halt) = self.turn(engine, port, group.as_mut()) {
+                self.flights.clear();
+                self.scheduler.discard();
+                return Err(halt);
+            }
+        }
+    }
+
+    /// Launches a step, or else finishes one, or else sleeps until there may be work.
+    fn turn(
+        &mut self,
+        engine: &mut dyn Engine,
+        port: &mut Port,
+        mut group: Option<&mut Lockstep>,
+    ) -> Result<(), Halt> {
+        while let Some(order) = port.try_order()? {
             self.obey(order)?;
         }
-        if let Some(step) = self.scheduler.plan() {
-            Ok(engine.launch(&step)?)
-        } else if self.scheduler.in_flight() {
-            self.scheduler.complete(engine.finish()?);
-            if self.port.has_room() { self.report() } else { Ok(()) }
-        } else {
-            self.report()?;
-            let order = self.port.order()?;
-            self.obey(order)
+        if self.flights.len() < self.depth {
+            let mut step = self.scheduler.plan();
+            let planned = step.is_some();
+            if let Some(group) = &mut group
+                && (planned || !self.flights.is_empty() || group.mesh.is_called())
+            {
+                step = group.agree(step)?;
+            }
+            if let Some(step) = step {
+                self.flights.push_back(planned);
+                return Ok(engine.launch(&step)?);
+            }
         }
+        let Some(planned) = self.flights.pop_front() else {
+            let unsent = !self.report(port)?;
+            let order = port.sleep(unsent, group.map(|group| &group.mesh.bell))?;
+            return order.map_or(Ok(()), |order| self.obey(order));
+        };
+        let answers = engine.finish()?;
+        if let Some(group) = group {
+            group.confirm()?;
+            if self.flights.is_empty()
+                && tracing::enabled!(target: "baton_cache", tracing::Level::TRACE)
+            {
+                let checksum = engine.cache_checksum()?;
+                tracing::trace!(target: "baton_cache", planned, checksum, "stepped");
+            }
+        }
+        if planned {
+            self.scheduler.complete(answers);
+        }
+        self.report(port).map(drop)
     }
 
-    fn obey(&mut self, order: order::Kind) -> Result<(), Halt> {
+    pub fn obey(&mut self, order: order::Kind) -> Result<(), Halt> {
         match order {
             order::Kind::Submit(submit) => {
                 let request = submit.id;
@@ -65,20 +105,19 @@ impl Rank {
         Ok(())
     }
 
-    /// Sends what is new, if anything is.
-    fn report(&mut self) -> Result<(), Halt> {
+    /// Sends what is new, if anything is. False if there is no room to.
+    fn report(&mut self, port: &Port) -> Result<bool, Halt> {
+        if !port.has_room() {
+            return Ok(false);
+        }
         let mut outputs = std::mem::take(&mut self.refusals);
         outputs.extend(self.scheduler.take_outputs().into_iter().map(wire::output));
         let load @ Load { free_pages, free_rows, preemptions } = self.scheduler.load();
-        if std::mem::replace(&mut self.reported, load) == load && outputs.is_empty() {
-            return Ok(());
+        if std::mem::replace(&mut self.reported, load) != load || !outputs.is_empty() {
+            let step = Stepped { outputs, free_pages, free_rows, preemptions };
+            port.report(report::Kind::Stepped(step))?;
         }
-        self.port.report(report::Kind::Stepped(Stepped {
-            outputs,
-            free_pages,
-            free_rows,
-            preemptions,
-        }))
+        Ok(true)
     }
 }
 
@@ -88,7 +127,7 @@ mod fake;
 
 #[cfg(test)]
 mod tests {
-    use baton_model::{Limits, Pick, Sampling};
+    use baton_model::{Pick, Sampling};
     use baton_proto::v1::cluster::Submit;
     use tokio::sync::mpsc;
 
@@ -101,14 +140,13 @@ mod tests {
         let mut engine = Fake::new(limits, 4, 1);
         engine.reserve(&limits).unwrap();
         let ((inbox, orders), (reports, mut outbox)) = (mpsc::channel(1), mpsc::channel(1));
-        let mut rank =
-            Rank::new(Scheduler::new(limits, &engine.profile()), Port { orders, reports });
+        let (mut rank, mut port) = (Rank::new(limits, &engine.profile()), Port { orders, reports });
         let mut tokens = vec![7];
         let submit = Submit { prompt: tokens.clone(), max_tokens: 9, ..Submit::default() };
         inbox.try_send(order::Kind::Submit(submit)).unwrap();
 
         let mut tokens_after = |steps: usize| {
-            (0..2 * steps).for_each(|_| rank.turn(&mut engine).unwrap());
+            (0..2 * steps).for_each(|_| rank.turn(&mut engine, &mut port, None).unwrap());
             let Ok(report::Kind::Stepped(step)) = outbox.try_recv() else { panic!("no report") };
             let drawn = step.outputs.into_iter().filter_map(|output| match output.kind {
                 Some(output::Kind::Token(picked)) => Some(picked.token),

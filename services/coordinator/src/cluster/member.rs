@@ -1,54 +1,47 @@
-//! One worker's way from joining to serving. Each report is answered with the next order: load,
-//! measure, reserve, warm up shape by shape, serve.
+//! One worker, as its group knows it.
 
-use baton_model::Limits;
-use baton_proto::v1::cluster::{Hello, Measure, Serve, Shape, Stepped, order, report};
+use baton_proto::v1::cluster::{Hello, Stepped, answer};
 
 use super::placement::Prefixes;
-use super::plan::Planner;
-use super::{Request, WorkerId};
-use crate::{Progress, Settings, WorkerState, WorkerStatus};
+use super::{RequestId, Seat, WorkerId};
+use crate::{WorkerState, WorkerStatus};
 
 pub struct Member {
     pub status: WorkerStatus,
+    /// Where the other ranks reach it.
+    pub address: String,
+    /// Whether it has yet to answer its group's last order.
+    pub owes: bool,
+    pub answer: Option<answer::Kind>,
     pub prefixes: Prefixes,
-    stage: Stage,
-}
-
-enum Stage {
-    Loading,
-    Measuring(Planner),
-    Reserving(Limits),
-    Warming(Limits, Vec<Shape>),
-    Serving(Limits),
-    Failed,
+    /// Tokens that it is thought to have yet to prefill.
+    pub backlog: usize,
+    /// Requests that count as its own, and have not been sent.
+    pub held: Vec<RequestId>,
 }
 
 impl Member {
     pub fn new(id: WorkerId, hello: Hello) -> Self {
-        let Hello { role, group, rank, pid, .. } = hello;
+        let Hello { role, group, rank, pid, address, .. } = hello;
         let status = WorkerStatus { id: id.0, group, rank, role, pid, ..Default::default() };
-        Self { status, prefixes: Prefixes::new(0), stage: Stage::Loading }
+        let (prefixes, held) = (Prefixes::new(0), Vec::new());
+        Self { status, address, owes: false, answer: None, prefixes, backlog: 0, held }
     }
 
-    pub fn sits_at(&self, hello: &Hello) -> bool {
-        (self.status.group, self.status.rank) == (hello.group, hello.rank)
+    pub fn id(&self) -> WorkerId {
+        WorkerId(self.status.id)
     }
 
-    pub fn failed(&self) -> bool {
-        matches!(self.stage, Stage::Failed)
+    pub fn seat(&self) -> Seat {
+        Seat { group: self.status.group, rank: self.status.rank }
     }
 
-    /// The longest sequence that it takes, if it is serving.
-    pub fn context(&self) -> Option<u32> {
-        match self.stage {
-            Stage::Serving(limits) => Some(limits.context),
-            _ => None,
-        }
+    pub fn has_loaded(&self) -> bool {
+        self.status.state != WorkerState::Loading
     }
 
-    pub fn has_room(&self, request: &Request) -> bool {
-        self.status.requests < self.status.total_rows && self.context() >= Some(request.length())
+    pub fn has_room(&self) -> bool {
+        self.status.requests < self.status.total_rows
     }
 
     pub fn note_load(&mut self, step: &Stepped) {
@@ -57,65 +50,11 @@ impl Member {
         self.status.preemptions = step.preemptions;
     }
 
-    pub fn fail(&mut self, reason: String) {
-        self.stage = Stage::Failed;
-        self.status.state = WorkerState::Failed;
-        self.status.error = Some(reason);
-        self.status.requests = 0;
-    }
-
-    /// Gives the order that follows a report, or the reason why the worker cannot go on.
-    pub fn advance(
-        &mut self,
-        report: report::Kind,
-        settings: &Settings,
-    ) -> Result<Option<order::Kind>, String> {
-        let order = match (&self.stage, report) {
-            (_, report::Kind::Failed(reason)) => return Err(reason),
-            (Stage::Loading, report::Kind::Loading(progress)) => {
-                self.status.progress = Progress { done: progress.done, total: progress.total };
-                return Ok(None);
-            }
-            (Stage::Loading, report::Kind::Loaded(profile)) => {
-                self.status.state = WorkerState::Warming;
-                self.status.progress = Progress::default();
-                self.status.device = profile.device.clone();
-                let planner = Planner::new(profile, settings)?;
-                let candidates = planner.candidates().map(Into::into).collect();
-                self.stage = Stage::Measuring(planner);
-                order::Kind::Measure(Measure { candidates })
-            }
-            (Stage::Measuring(planner), report::Kind::Measured(measured)) => {
-                let _worker = tracing::warn_span!("plan", worker = self.status.id).entered();
-                let limits = planner.decide(&measured.workspace_bytes)?;
-                self.prefixes = Prefixes::new(planner.cache_tokens(&limits) as usize);
-                (self.status.total_pages, self.status.free_pages) = (limits.pages, limits.pages);
-                (self.status.total_rows, self.status.free_rows) = (limits.rows, limits.rows);
-                self.stage = Stage::Reserving(limits);
-                order::Kind::Reserve(limits.into())
-            }
-            (&Stage::Reserving(limits), report::Kind::Reserved(reserved)) => {
-                self.status.progress.total = reserved.shapes.len() as u64;
-                let first = reserved.shapes.first().copied();
-                self.stage = Stage::Warming(limits, reserved.shapes);
-                self.warm_up_or_serve(first, limits)
-            }
-            (Stage::Warming(limits, shapes), report::Kind::Warmed(_)) => {
-                self.status.progress.done += 1;
-                let next = shapes.get(self.status.progress.done as usize).copied();
-                self.warm_up_or_serve(next, *limits)
-            }
-            _ => return Err("it sent a report out of turn".into()),
-        };
-        Ok(Some(order))
-    }
-
-    fn warm_up_or_serve(&mut self, shape: Option<Shape>, limits: Limits) -> order::Kind {
-        shape.map(order::Kind::WarmUp).unwrap_or_else(|| {
-            tracing::info!(worker = self.status.id, "ready on {}", self.status.device);
-            self.stage = Stage::Serving(limits);
-            self.status.state = WorkerState::Ready;
-            order::Kind::Serve(Serve {})
-        })
+    /// Forgets its requests, which its group can no longer run.
+    pub fn vacate(&mut self) {
+        let status = &mut self.status;
+        (status.free_pages, status.free_rows) = (status.total_pages, status.total_rows);
+        (status.requests, self.backlog) = (0, 0);
+        self.held.clear();
     }
 }

@@ -1,27 +1,43 @@
-//! Every decision of the coordinator, as a state machine: no I/O, no clock, no tasks.
+//! Every decision of the coordinator, as a state machine with no I/O and no tasks, whose only clock
+//! is the argument of [`Cluster::tick`].
 //!
-//! A request is either in the queue or on one worker, which is given no more requests than it has
+//! A request is either in the queue or with one rank, which is given no more requests than it has
 //! rows. It ends in one place, [`Cluster::end`], which also forgets it.
 
+mod balance;
+mod group;
 mod member;
+mod membership;
 mod placement;
 mod plan;
 mod request;
+mod shapes;
+mod strategies;
 #[cfg(test)]
 mod tests;
+mod warmup;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::time::Duration;
 
-use baton_proto::CLUSTER_PROTOCOL;
-use baton_proto::v1::cluster::{Ending, Hello, Output, order, output, report};
+use baton_proto::v1::cluster::{Ending, Output, order, output};
 
-use crate::{Event, Failure, Finish, Job, Refusal, Serving, Settings, Status, WorkerState};
+use crate::{Event, Failure, Finish, Job, Refusal, Serving, Settings, Status, WorkerStatus};
+use group::Group;
 use member::Member;
+pub use plan::{Plan, Planner};
 use request::Request;
 
 /// One connection of one worker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct WorkerId(pub u32);
+
+/// A place for a worker.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Seat {
+    pub group: u32,
+    pub rank: u32,
+}
 
 /// Rises in order of arrival.
 pub type RequestId = u64;
@@ -35,39 +51,69 @@ pub enum Action {
     Event(RequestId, Event),
 }
 
+/// What all groups share.
+#[derive(Default)]
+pub struct Outside {
+    settings: Settings,
+    now: Duration,
+    /// Begun so far, in any group.
+    epochs: u64,
+    actions: Vec<Action>,
+}
+
 #[derive(Default)]
 pub struct Cluster {
-    settings: Settings,
-    members: BTreeMap<WorkerId, Member>,
+    outside: Outside,
+    groups: BTreeMap<u32, Group>,
+    seats: HashMap<WorkerId, Seat>,
+    failed: BTreeMap<Seat, WorkerStatus>,
     requests: HashMap<RequestId, Request>,
     /// Oldest first, so a request from a lost worker goes ahead of those that never ran.
     queue: BTreeSet<RequestId>,
     submitted: RequestId,
     replays: u64,
-    actions: Vec<Action>,
 }
 
 impl Cluster {
     pub fn new(settings: Settings) -> Self {
-        Self { settings, ..Self::default() }
+        Self { outside: Outside { settings, ..Outside::default() }, ..Self::default() }
     }
 
     pub fn take_actions(&mut self) -> Vec<Action> {
-        std::mem::take(&mut self.actions)
+        std::mem::take(&mut self.outside.actions)
     }
 
     pub fn status(&self) -> Status {
+        let live = self.groups.values().flat_map(Group::members).map(|member| &member.status);
+        let mut workers: Vec<_> = live.chain(self.failed.values()).cloned().collect();
+        workers.sort_unstable_by_key(|worker| worker.id);
         Status {
-            model: self.settings.model.clone(),
+            model: self.outside.settings.model.clone(),
             serving: self.serving(),
             queued: self.queue.len(),
             replays: self.replays,
-            workers: self.members.values().map(|member| member.status.clone()).collect(),
+            workers,
         }
     }
 
     fn serving(&self) -> Option<Serving> {
-        self.members.values().filter_map(Member::context).max().map(|context| Serving { context })
+        self.groups.values().filter_map(Group::context).max().map(|context| Serving { context })
+    }
+
+    /// When [`Self::tick`] must next be called, even if nothing happens.
+    pub fn deadline(&self) -> Option<Duration> {
+        self.groups.values().flat_map(|group| [group.deadline, group.hold_until]).flatten().min()
+    }
+
+    /// Sets the time, from any fixed start, at which the events that follow happen.
+    pub fn tick(&mut self, now: Duration) {
+        self.outside.now = now;
+        if self.deadline().is_some_and(|deadline| deadline <= now) {
+            let groups = self.groups.values_mut();
+            let late: Vec<_> = groups.map(|group| group.overdue(&mut self.outside)).collect();
+            late.into_iter().for_each(|workers| self.fail(workers));
+            self.place();
+        }
     }
 
     /// Takes a job, and gives its id and the most tokens that it will generate.
@@ -78,7 +124,7 @@ impl Cluster {
         self.requests.insert(id, request);
         self.queue.insert(id);
         self.place();
-        let limit = self.settings.queue;
+        let limit = self.outside.settings.queue;
         if self.queue.len() > limit && self.queue.contains(&id) {
             self.end(id, None);
             return Err(Refusal::QueueFull { limit });
@@ -92,8 +138,11 @@ impl Cluster {
         if std::mem::replace(&mut request.cancelled, true) {
             return;
         }
-        match request.worker {
-            Some(worker) => self.actions.push(Action::Order(worker, order::Kind::Cancel(id))),
+        let member = request.seat.and_then(|seat| self.member(seat));
+        match member.filter(|member| !member.held.contains(&id)).map(|member| member.id()) {
+            Some(worker) => {
+                self.outside.actions.push(Action::Order(worker, order::Kind::Cancel(id)))
+            }
             None => {
                 self.end(id, None);
                 self.place();
@@ -101,75 +150,24 @@ impl Cluster {
         }
     }
 
-    pub fn join(&mut self, id: WorkerId, hello: Hello) {
-        let Hello { group, rank, .. } = hello;
-        if let Some(reason) = self.objection(&hello) {
-            tracing::warn!(group, rank, "refused a worker: {reason}");
-            return self.actions.push(Action::Dismiss(id, reason));
-        }
-        tracing::debug!(worker = id.0, group, rank, pid = hello.pid, "a worker joined");
-        self.members.retain(|_, member| !member.sits_at(&hello));
-        self.members.insert(id, Member::new(id, hello));
-        let load = order::Kind::LoadModel(self.settings.source.clone());
-        self.actions.push(Action::Order(id, load));
+    fn member(&mut self, seat: Seat) -> Option<&mut Member> {
+        self.groups.get_mut(&seat.group)?.ranks.get_mut(seat.rank as usize)?.as_mut()
     }
 
-    fn objection(&self, hello: &Hello) -> Option<String> {
-        let Hello { protocol, role, group, rank, .. } = hello;
-        if *protocol != CLUSTER_PROTOCOL {
-            Some(format!("it speaks protocol {protocol}, the coordinator {CLUSTER_PROTOCOL}"))
-        } else if role != "both" {
-            Some(format!("role `{role}` is not supported; use `both`"))
-        } else if *rank != 0 {
-            Some(format!("rank {rank} is not supported; a group has one worker, rank 0"))
-        } else {
-            let mut live = self.members.values().filter(|member| !member.failed());
-            let pid = live.find(|member| member.sits_at(hello))?.status.pid;
-            Some(format!("process {pid} is already rank {rank} of group {group}"))
-        }
-    }
-
-    pub fn report(&mut self, id: WorkerId, report: report::Kind) {
-        let Some(member) = self.members.get_mut(&id).filter(|member| !member.failed()) else {
-            return;
-        };
-        match report {
-            report::Kind::Stepped(step) if member.status.state == WorkerState::Ready => {
-                member.note_load(&step);
-                step.outputs.into_iter().for_each(|output| self.hear(id, output));
-            }
-            report => match member.advance(report, &self.settings) {
-                Ok(order) => self.actions.extend(order.map(|order| Action::Order(id, order))),
-                Err(reason) => {
-                    tracing::error!(worker = id.0, "a worker failed: {reason}");
-                    member.fail(reason.clone());
-                    self.actions.push(Action::Dismiss(id, reason));
-                    self.rescue(id);
-                }
-            },
-        }
-        self.place();
-    }
-
-    /// The worker's stream has closed.
-    pub fn leave(&mut self, id: WorkerId) {
-        if self.members.get(&id).is_some_and(|member| !member.failed()) {
-            tracing::warn!(worker = id.0, "lost a worker");
-            self.members.remove(&id);
-            self.rescue(id);
-            self.place();
-        }
-    }
-
-    fn hear(&mut self, worker: WorkerId, output: Output) {
+    fn hear(&mut self, seat: Seat, output: Output) {
         let id = output.request;
-        let request = self.requests.get_mut(&id).filter(|request| request.worker == Some(worker));
+        let request = self.requests.get_mut(&id).filter(|request| request.seat == Some(seat));
         let (Some(request), Some(kind)) = (request, output.kind) else { return };
-        let mut emit = |event| self.actions.push(Action::Event(id, event));
+        let mut emit = |event| self.outside.actions.push(Action::Event(id, event));
         match kind {
             output::Kind::Started(cached_tokens) => request.start(cached_tokens, &mut emit),
             output::Kind::Score(score) => request.score(score.into(), &mut emit),
-            output::Kind::Token(token) => request.extend(token.into(), &mut emit),
+            output::Kind::Token(token) => {
+                request.extend(token.into(), &mut emit);
+                if let prefilled @ 1.. = std::mem::take(&mut request.backlog) {
+                    self.member(seat).expect("the seat is taken").backlog -= prefilled;
+                }
+            }
             output::Kind::Refused(reason) => self.end(id, Some(Err(Failure::Internal(reason)))),
             output::Kind::Ended(ending) => {
                 let outcome = match Ending::try_from(ending) {
@@ -186,23 +184,25 @@ impl Cluster {
     fn end(&mut self, id: RequestId, outcome: Option<Result<Finish, Failure>>) {
         let Some(request) = self.requests.remove(&id) else { return };
         self.queue.remove(&id);
-        if let Some(member) = request.worker.and_then(|worker| self.members.get_mut(&worker)) {
+        if let Some(member) = request.seat.and_then(|seat| self.member(seat)) {
             member.status.requests -= 1;
+            member.backlog -= request.backlog;
+            member.held.retain(|&held| held != id);
         }
         let outcome = outcome.filter(|_| !request.cancelled);
         tracing::debug!(parent: request.span(), request = id, ?outcome, "a request ended");
-        self.actions.extend(outcome.map(|outcome| Action::Event(id, Event::End(outcome))));
+        self.outside.actions.extend(outcome.map(|outcome| Action::Event(id, Event::End(outcome))));
     }
 
-    /// Queues a lost worker's requests again, and ends all that no remaining worker could hold.
-    fn rescue(&mut self, lost: WorkerId) {
+    /// Queues a lost group's requests again, and ends all that no remaining group could hold.
+    fn rescue(&mut self, lost: u32) {
         let context = self.serving().map_or(0, |serving| serving.context);
         let mut stranded = Vec::new();
         for (&id, request) in &mut self.requests {
-            if request.worker.is_some_and(|worker| worker != lost) {
+            if request.seat.is_some_and(|seat| seat.group != lost) {
                 continue;
             }
-            let was_placed = request.worker.take().is_some();
+            let was_placed = request.seat.take().is_some();
             if request.cancelled || request.length() > context {
                 stranded.push(id);
             } else if was_placed {
@@ -214,15 +214,19 @@ impl Cluster {
         stranded.into_iter().for_each(|id| self.end(id, Some(Err(Failure::WorkerLost))));
     }
 
-    /// Hands out the queue, in order, while some worker has room.
+    /// Hands out the queue, in order, while some rank has room, and sends what should start.
     fn place(&mut self) {
         while let Some(&id) = self.queue.first() {
             let request = self.requests.get_mut(&id).expect("a queued request is live");
-            let Some(worker) = placement::choose(&mut self.members, request) else { return };
-            tracing::debug!(parent: request.span(), request = id, worker = worker.0, "placed");
+            let Some(()) = placement::place(&mut self.groups, id, request) else { break };
             self.queue.pop_first();
-            let submit = order::Kind::Submit(request.send_to(worker, id));
-            self.actions.push(Action::Order(worker, submit));
+        }
+        let Outside { settings, now, actions, .. } = &mut self.outside;
+        let groups = self.groups.values_mut();
+        for (worker, id) in groups.flat_map(|group| group.release(*now, settings.prefill_hold)) {
+            let request = self.requests.get_mut(&id).expect("a held request is live");
+            tracing::debug!(parent: request.span(), request = id, worker = worker.0, "placed");
+            actions.push(Action::Order(worker, order::Kind::Submit(request.submit(id))));
         }
     }
 }

@@ -1,10 +1,10 @@
-//! Which worker gets a request: of those with a free row, the one for which its load and the
-//! uncached part of the prompt together cost least.
+//! Which rank gets a request: of those with a free row, the one for which its load and the uncached
+//! part of the prompt together cost least.
 
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use super::{Member, Request, WorkerId};
+use super::{Group, Member, Request, RequestId};
 
 /// Tokens in the blocks by which prefixes are remembered.
 const BLOCK: usize = 32;
@@ -12,20 +12,32 @@ const BLOCK: usize = 32;
 /// A request that a worker already has weighs as much as prefilling this many tokens.
 const REQUEST_TOKENS: usize = 256;
 
-/// Picks a worker and counts the request against it.
-pub fn choose(members: &mut BTreeMap<WorkerId, Member>, request: &Request) -> Option<WorkerId> {
-    let mut open = members.iter_mut().filter(|(_, member)| member.has_room(request)).peekable();
+/// Picks a rank, and has it hold the request.
+pub fn place(
+    groups: &mut BTreeMap<u32, Group>,
+    id: RequestId,
+    request: &mut Request,
+) -> Option<()> {
+    let length = request.length();
+    let able = groups.values_mut().filter(|group| group.context() >= Some(length));
+    let mut open = able.flat_map(Group::schedulers).filter(|member| member.has_room()).peekable();
     open.peek()?;
     let blocks = chain(request.tokens());
-    let (&id, member) = open.min_by_key(|(_, member)| {
-        let uncached = (blocks.len() - member.prefixes.matching(&blocks)) * BLOCK;
+    let uncached =
+        |member: &Member| request.tokens().len() - member.prefixes.matching(&blocks) * BLOCK;
+    let member = open.min_by_key(|member| {
+        // Its earlier prompts are taken to be half done.
+        let load = member.status.requests as usize * REQUEST_TOKENS + member.backlog / 2;
         // Among equals, take turns, so that all caches are put to use.
-        (uncached + member.status.requests as usize * REQUEST_TOKENS, member.status.placed)
+        (uncached(member) + load, member.status.placed)
     })?;
+    (request.seat, request.backlog) = (Some(member.seat()), uncached(member));
     member.prefixes.remember(&blocks);
     member.status.requests += 1;
     member.status.placed += 1;
-    Some(id)
+    member.backlog += request.backlog;
+    member.held.push(id);
+    Some(())
 }
 
 /// For each whole block, a hash of the tokens up to its end.

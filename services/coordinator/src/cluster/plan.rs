@@ -1,9 +1,10 @@
-//! A worker's memory plan: workspaces and pages fit its memory, and the longest sequence fits its
-//! pages. Limits shrink until that holds, and the log says so.
+//! A group's memory plan: on every rank, workspaces and pages fit the memory, and the longest
+//! sequence fits the pages. Limits shrink until that holds, and the plan says so.
 //!
 //! Only the device knows what a workspace costs, so the planner offers a ladder of ever smaller
-//! limits, the worker prices them all in one answer, and the first that leaves enough cache wins.
+//! limits, each rank prices them all in one answer, and the first that leaves enough cache wins.
 
+use std::fmt;
 use std::iter::successors;
 
 use baton_model::Limits;
@@ -13,7 +14,9 @@ use crate::Settings;
 
 const MIB: u64 = 1 << 20;
 
+/// Plans the memory of one group.
 pub struct Planner {
+    /// The worst of the ranks' profiles, in each respect.
     profile: Profile,
     /// The user's limits over the device's.
     wanted: Limits,
@@ -21,8 +24,61 @@ pub struct Planner {
     cache_is_set: bool,
 }
 
+/// What each rank of a group sets aside.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Plan {
+    /// The sizes that follow.
+    pub limits: Limits,
+    /// Bytes of all workspaces, the exchange's included.
+    pub workspace_bytes: u64,
+    /// Bytes of the KV cache.
+    pub cache_bytes: u64,
+    /// Tokens in the KV cache.
+    pub cache_tokens: u64,
+    /// A sentence for each limit that is lower than was wanted.
+    pub lowered: Vec<String>,
+}
+
+impl fmt::Display for Plan {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let Limits { rows, context, step_tokens, .. } = self.limits;
+        let (workspace, cache) = (self.workspace_bytes / MIB, self.cache_bytes / MIB);
+        write!(
+            out,
+            "{rows} sequences, a context of {context}, {step_tokens} tokens a step; {workspace} \
+             MiB of workspace and {cache} MiB of cache for {} tokens",
+            self.cache_tokens
+        )
+    }
+}
+
+/// A profile that neither of two ranks falls short of.
+fn worse(a: Profile, b: &Profile) -> Result<Profile, String> {
+    if a.page_tokens != b.page_tokens {
+        return Err(format!("{} and {} have pages of different lengths", a.device, b.device));
+    }
+    let (mut limits, other) = (a.preferred.unwrap_or_default(), b.preferred.unwrap_or_default());
+    limits.rows = limits.rows.min(other.rows);
+    limits.pages = limits.pages.min(other.pages);
+    limits.context = limits.context.min(other.context);
+    limits.step_tokens = limits.step_tokens.min(other.step_tokens);
+    limits.step_reads = limits.step_reads.min(other.step_reads);
+    let (page_bytes, memory) = (a.page_bytes.max(b.page_bytes), a.memory.min(b.memory));
+    Ok(Profile { page_bytes, memory, preferred: Some(limits), ..a })
+}
+
 impl Planner {
-    pub fn new(profile: Profile, settings: &Settings) -> Result<Self, String> {
+    /// For a group whose ranks have these profiles.
+    pub fn new(profiles: &[Profile], settings: &Settings) -> Result<Self, String> {
+        let (first, others) = profiles.split_first().ok_or("a group needs a rank")?;
+        let profile = others.iter().try_fold(first.clone(), worse)?;
+        if let Some(context) = settings.max_context.filter(|&set| set > profile.max_context) {
+            let trained = profile.max_context;
+            return Err(format!(
+                "--max-context {context} is more than the {trained} tokens that the model was \
+                 trained for"
+            ));
+        }
         let preferred = profile.preferred.unwrap_or_default();
         let rows = settings.max_sequences.unwrap_or(preferred.rows);
         let context = settings.max_context.unwrap_or(preferred.context);
@@ -43,7 +99,7 @@ impl Planner {
         Ok(Self { profile, wanted, cache_is_set: settings.cache_tokens.is_some() })
     }
 
-    pub fn cache_tokens(&self, limits: &Limits) -> u64 {
+    fn cache_tokens(&self, limits: &Limits) -> u64 {
         u64::from(limits.pages) * u64::from(self.profile.page_tokens)
     }
 
@@ -60,10 +116,11 @@ impl Planner {
         })
     }
 
-    /// Picks the limits, given what each candidate needs beside its pages.
-    pub fn decide(&self, workspace_bytes: &[u64]) -> Result<Limits, String> {
+    /// Picks the limits, given for each rank what each candidate needs beside its pages.
+    pub fn decide(&self, prices: &[Vec<u64>]) -> Result<Plan, String> {
         let Profile { memory, page_bytes, page_tokens, .. } = self.profile;
-        let priced: Vec<_> = self.candidates().zip(workspace_bytes.iter().copied()).collect();
+        let dearest = (0..).map_while(|rung| prices.iter().filter_map(|rank| rank.get(rung)).max());
+        let priced: Vec<_> = self.candidates().zip(dearest.copied()).collect();
         let &(smallest, least) = priced.last().ok_or("it priced no limits")?;
         let spare = memory.saturating_sub(least);
         if spare < page_bytes {
@@ -80,8 +137,13 @@ impl Planner {
         let fitting = priced.into_iter().find(|&(_, bytes)| bytes <= allowed);
         let (limits, workspace) = fitting.unwrap_or((smallest, least));
         let limits = self.within(limits, memory - workspace);
-        self.log(&limits, workspace);
-        Ok(limits)
+        Ok(Plan {
+            limits,
+            workspace_bytes: workspace,
+            cache_bytes: u64::from(limits.pages) * page_bytes,
+            cache_tokens: self.cache_tokens(&limits),
+            lowered: self.lowered(&limits),
+        })
     }
 
     /// Cuts the cache to `bytes`, and the rest to the cache: each sequence needs a page.
@@ -92,84 +154,24 @@ impl Planner {
         limits
     }
 
-    fn log(&self, limits: &Limits, workspace: u64) {
+    fn lowered(&self, limits: &Limits) -> Vec<String> {
         let (wanted, cache) = (&self.wanted, self.cache_tokens(limits));
         let wanted_cache = if self.cache_is_set { self.cache_tokens(wanted) } else { 0 };
         let free = self.profile.memory / MIB;
-        for (name, wanted, planned) in [
+        let figures = [
             ("sequences", wanted.rows.into(), limits.rows.into()),
             ("cache tokens", wanted_cache, cache),
             ("context tokens", wanted.context.into(), limits.context.into()),
             ("tokens a step", wanted.step_tokens.into(), limits.step_tokens.into()),
             ("logit rows a step", wanted.step_reads.into(), limits.step_reads.into()),
-        ] {
-            if planned < wanted {
-                tracing::warn!(
-                    "{name} lowered from {wanted} to {planned}, to fit {free} MiB of free memory \
-                     and a cache of {cache} tokens"
-                );
-            }
-        }
-        tracing::info!(
-            "{} sequences, a context of {}, {} tokens a step; {} MiB of workspace and {} MiB of \
-             cache for {cache} tokens",
-            limits.rows,
-            limits.context,
-            limits.step_tokens,
-            workspace / MIB,
-            u64::from(limits.pages) * self.profile.page_bytes / MIB,
-        );
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    const PREFERRED: Limits =
-        Limits { rows: 64, pages: 1000, context: 4096, step_tokens: 512, step_reads: 128 };
-
-    /// A page of 16 tokens and a token of a step each cost 1 MiB, beside a fixed 10 MiB.
-    fn plan(memory: u64, settings: Settings) -> Result<Limits, String> {
-        let (memory, preferred) = (memory * MIB, Some(PREFERRED.into()));
-        let profile =
-            Profile { device: String::new(), page_tokens: 16, page_bytes: MIB, memory, preferred };
-        let planner = Planner::new(profile, &settings)?;
-        let price = |limits: Limits| (10 + u64::from(limits.step_tokens)) * MIB;
-        planner.decide(&planner.candidates().map(price).collect::<Vec<_>>())
-    }
-
-    #[test]
-    fn the_cache_gives_way_first_and_then_the_step() {
-        let plan = |memory| plan(memory, Settings::default()).unwrap();
-        assert_eq!(plan(2000), PREFERRED);
-        assert_eq!(plan(822), Limits { pages: 300, ..PREFERRED });
-        assert_eq!(plan(600), Limits { pages: 334, step_tokens: 256, ..PREFERRED });
-    }
-
-    #[test]
-    fn every_plan_fits_its_memory_and_is_consistent() {
-        for memory in 12..2000 {
-            let limits = plan(memory, Settings::default()).unwrap();
-            assert!(u64::from(10 + limits.step_tokens + limits.pages) <= memory, "{limits:?}");
-            assert!(limits.context <= limits.pages * 16, "{limits:?}");
-            let most_rows = limits.step_tokens.min(limits.step_reads).min(limits.pages);
-            assert!((1..=most_rows).contains(&limits.rows), "{limits:?}");
-        }
-    }
-
-    #[test]
-    fn too_little_memory_is_an_error_that_gives_both_figures() {
-        let error = plan(11, Settings::default()).unwrap_err();
-        assert!(error.contains("need 12 MiB") && error.contains("leave 11 MiB"), "{error}");
-    }
-
-    #[test]
-    fn the_users_limits_win_and_the_others_follow() {
-        let many = Settings { max_sequences: Some(600), ..Settings::default() };
-        let limits = Limits { rows: 600, step_tokens: 600, step_reads: 600, ..PREFERRED };
-        assert_eq!(plan(2000, many), Ok(limits));
-        let small = Settings { cache_tokens: Some(100), ..Settings::default() };
-        assert_eq!(plan(2000, small), Ok(Limits { rows: 7, pages: 7, context: 112, ..PREFERRED }));
+        ];
+        let lowered = figures.into_iter().filter(|(_, wanted, planned)| planned < wanted);
+        let sentence = |(name, wanted, planned)| {
+            format!(
+                "{name} lowered from {wanted} to {planned}, to fit {free} MiB of free memory and a \
+                 cache of {cache} tokens"
+            )
+        };
+        lowered.map(sentence).collect()
     }
 }

@@ -4,7 +4,7 @@
 use baton_model::Picked;
 use baton_proto::v1::cluster::Submit;
 
-use super::{RequestId, WorkerId};
+use super::{RequestId, Seat};
 use crate::{Event, Job, Refusal};
 
 pub struct Request {
@@ -14,7 +14,10 @@ pub struct Request {
     started: bool,
     /// The prompt's scores so far, until they are complete.
     scores: Vec<Picked>,
-    pub worker: Option<WorkerId>,
+    /// Set once it is placed, though it may still be held.
+    pub seat: Option<Seat>,
+    /// Tokens that its rank is thought to have yet to prefill.
+    pub backlog: usize,
     pub cancelled: bool,
 }
 
@@ -28,7 +31,8 @@ impl Request {
             return Err(Refusal::TooLong { prompt, output, context });
         }
         let length = job.max_tokens.map_or(context, |output| prompt as u32 + output);
-        Ok(Self { job, length, started: false, scores: Vec::new(), worker: None, cancelled: false })
+        let scores = Vec::new();
+        Ok(Self { job, length, started: false, scores, seat: None, backlog: 0, cancelled: false })
     }
 
     pub fn span(&self) -> &tracing::Span {
@@ -49,8 +53,7 @@ impl Request {
         self.length.saturating_sub(self.tokens().len() as u32)
     }
 
-    pub fn send_to(&mut self, worker: WorkerId, id: RequestId) -> Submit {
-        self.worker = Some(worker);
+    pub fn submit(&mut self, id: RequestId) -> Submit {
         self.scores.clear();
         Submit {
             id,

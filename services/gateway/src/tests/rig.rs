@@ -4,7 +4,9 @@ use std::net::SocketAddr;
 
 use baton_coordinator::{Coordinator, Settings};
 use baton_proto::v1::cluster::coordinator_client::CoordinatorClient;
-use baton_proto::v1::cluster::{self, Ending, Order, Report, Submit, order, output, report};
+use baton_proto::v1::cluster::{
+    self, Ending, Order, Report, Submit, answer, order, output, report,
+};
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -66,20 +68,22 @@ impl Rig {
         };
         loop {
             let answer = match worker.order().await {
-                order::Kind::LoadModel(_) => report::Kind::Loaded(cluster::Profile {
-                    device: "script".into(),
+                order::Kind::Describe(_) => answer::Kind::Profile(cluster::Profile {
                     page_tokens: 16,
                     page_bytes: 1,
                     memory: 1 << 20,
                     preferred: Some(limits),
+                    ..Default::default()
                 }),
-                order::Kind::Measure(measure) => report::Kind::Measured(cluster::Measured {
+                order::Kind::Measure(measure) => answer::Kind::Measured(cluster::Measured {
                     workspace_bytes: vec![0; measure.candidates.len()],
                 }),
-                order::Kind::Reserve(_) => report::Kind::Reserved(cluster::Reserved::default()),
-                _ => break,
+                order::Kind::Reserve(_) => answer::Kind::Reserved(cluster::Reserved::default()),
+                order::Kind::Tune(_) => answer::Kind::Tactics(Vec::new()),
+                order::Kind::Serve(_) => break,
+                _ => answer::Kind::Done(cluster::Nothing {}),
             };
-            worker.report(answer);
+            worker.report(report::Kind::Answer(cluster::Answer { kind: Some(answer) }));
         }
         self.coordinator.handle().serving().wait_for(Option::is_some).await.unwrap();
         worker

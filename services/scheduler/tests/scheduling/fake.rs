@@ -4,9 +4,11 @@
 
 use std::collections::{HashSet, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
 
 use baton_model::{
-    Chunk, Engine, Input, Limits, Page, Pick, Picked, Profile, Result, Sampling, Shape, Step,
+    Chunk, Engine, Input, Limits, Page, Peers, Pick, Picked, Profile, Result, Sampling, Shape,
+    Step, Strategy,
 };
 
 pub const PAGE_TOKENS: u32 = 2;
@@ -61,6 +63,9 @@ impl Fake {
             preferred: limits,
             mixed_step_tokens,
             depth,
+            keys_per_token: u32::MAX,
+            strategies: Vec::new(),
+            max_context: limits.context,
         };
         let (table, cache, drawn, in_flight) = Default::default();
         Self { profile, limits, table, cache, drawn, in_flight }
@@ -100,8 +105,31 @@ impl Engine for Fake {
         self.profile.clone()
     }
 
-    fn workspace_bytes(&self, limits: &Limits) -> u64 {
+    fn workspace_bytes(&self, limits: &Limits, _: Option<Strategy>) -> u64 {
         limits.step_tokens.into()
+    }
+
+    fn connect(&mut self, _: Strategy, _: &Limits, _: Arc<dyn Peers>) -> Result<()> {
+        Ok(())
+    }
+
+    /// Steps in flight are left unrun, so a page that one of them should have filled shows.
+    fn disconnect(&mut self) {
+        self.in_flight.clear();
+        self.table.fill(Vec::new());
+        self.drawn.fill(None);
+    }
+
+    fn tune(&mut self) -> Result<Vec<u8>> {
+        Ok(Vec::new())
+    }
+
+    fn set_tactics(&mut self, _: &[u8]) -> Result<()> {
+        Ok(())
+    }
+
+    fn cache_checksum(&mut self) -> Result<u64> {
+        Ok(hash(&self.cache))
     }
 
     fn reserve(&mut self, limits: &Limits) -> Result<()> {

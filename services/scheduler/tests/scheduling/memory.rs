@@ -98,3 +98,18 @@ fn preemption_changes_no_output_and_spares_the_oldest() {
         assert!(decodes.map(|chunk| (chunk.row, chunk.cached)).eq((3..26).map(|at| (oldest, at))));
     }
 }
+
+#[test]
+fn an_abort_at_any_turn_changes_no_output_and_publishes_no_unwritten_page() {
+    for turns in 0..24 {
+        let mut rig = Rig::new(ROOMY, 6, 2);
+        let scored = Request { prompt_logprobs: Some(1), ..request(1, 3..12, 4) };
+        let stopped = Request { stop_tokens: (0..6).collect(), ..request(2, 0..5, 9) };
+        let requests = [request(0, 0..11, 8), scored, stopped];
+        requests.iter().for_each(|request| rig.submit(request));
+        (0..turns).for_each(|_| _ = rig.turn());
+        rig.abort();
+        rig.drain();
+        requests.iter().for_each(|request| _ = rig.assert_right(request));
+    }
+}

@@ -81,6 +81,12 @@ impl Rig {
         busy
     }
 
+    /// Loses the steps in flight, as an abort does.
+    pub fn abort(&mut self) {
+        self.engine.disconnect();
+        self.scheduler.discard();
+    }
+
     /// Runs until idle, when nothing may still be held.
     pub fn drain(&mut self) {
         assert!((0..10_000).any(|_| !self.turn()), "the scheduler makes no progress");

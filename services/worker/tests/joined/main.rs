@@ -2,14 +2,16 @@
 
 #[path = "../../../scheduler/tests/scheduling/fake.rs"]
 mod fake;
+mod groups;
+mod mock;
 mod rig;
 
 use baton_coordinator::{
-    Coordinator, Event, Failure, Progress, Refusal, StartError, Status, WorkerState,
+    Event, Failure, Progress, Refusal, StartError, Status, WorkerState, check_port,
 };
 use baton_model::Engine;
 use baton_worker::{Error, Settings};
-use tokio::net::{TcpListener, TcpSocket};
+use tokio::net::TcpSocket;
 use tokio_stream::StreamExt;
 
 use rig::{Rig, engine, expected, gated_engine, job, spawn, worker_settings};
@@ -77,7 +79,7 @@ async fn a_job_ends_with_an_error_when_the_only_worker_vanishes() {
 #[tokio::test]
 async fn a_load_reports_its_progress_and_its_failure() {
     let rig = Rig::start(None).await;
-    let error = baton_worker::run(rig.settings.clone(), |model, progress| {
+    let error = baton_worker::run(rig.settings.clone(), |model, _, progress| {
         progress(3, 7);
         Err::<Box<dyn Engine>, _>(format!("{model} lacks a shard"))
     });
@@ -99,13 +101,13 @@ async fn only_a_worker_with_the_secret_joins() {
     rig.add(0, engine()).await;
 }
 
-#[tokio::test]
-async fn a_port_beyond_loopback_needs_a_secret() {
-    for secret in [None, Some(String::new())] {
-        let listener = TcpListener::bind("0.0.0.0:0").await.unwrap();
-        let settings = baton_coordinator::Settings { secret, ..Default::default() };
-        assert!(matches!(Coordinator::start(settings, listener), Err(StartError::NeedsSecret(_))));
+#[test]
+fn a_port_beyond_loopback_needs_a_secret() {
+    let check = |secret| check_port(([0, 0, 0, 0], 0).into(), secret);
+    for secret in [None, Some("")] {
+        assert!(matches!(check(secret), Err(StartError::NeedsSecret(_))));
     }
+    assert!(check(Some("sesame")).is_ok());
 }
 
 #[tokio::test]
@@ -122,7 +124,7 @@ async fn a_worker_waits_for_its_coordinator_and_stops_with_it() {
     let worker = spawn(worker_settings(socket.local_addr().unwrap(), None), engine());
     // Long enough for a first try to be refused. The test holds however long that takes.
     tokio::time::sleep(std::time::Duration::from_millis(30)).await;
-    let rig = Rig::on(socket.listen(1).unwrap(), None);
+    let rig = Rig::on(socket.listen(1).unwrap(), Default::default());
     rig.until(|status: &Status| status.serving.is_some()).await;
     drop(rig.coordinator);
     assert!(matches!(worker.await.unwrap(), Error::CoordinatorLost(_)));

@@ -3,61 +3,28 @@
 use std::sync::mpsc;
 
 use baton_coordinator::{Coordinator, Event, Finish, Handle, Job, Status, WorkerState};
-use baton_model::{Engine, Limits, Pick, Picked, Profile, Result, Sampling, Shape, Step};
+use baton_model::{Engine, Limits, Pick, Sampling};
 use baton_worker::{Error, Settings};
 use tokio::net::TcpListener;
 use tokio::task::JoinHandle;
 
-use crate::fake::{Fake, alone};
+use crate::fake::alone;
+use crate::mock::Mock;
 
 pub const LIMITS: Limits =
     Limits { rows: 4, pages: 40, context: 64, step_tokens: 8, step_reads: 4 };
 
-/// Finishes one step for each message, and fails once the sender is dropped.
-struct Gated(Fake, mpsc::Receiver<()>);
-
-impl Engine for Gated {
-    fn profile(&self) -> Profile {
-        self.0.profile()
-    }
-
-    fn workspace_bytes(&self, limits: &Limits) -> u64 {
-        self.0.workspace_bytes(limits)
-    }
-
-    fn reserve(&mut self, limits: &Limits) -> Result<()> {
-        self.0.reserve(limits)
-    }
-
-    fn warmup_shapes(&self, limits: &Limits) -> Vec<Shape> {
-        self.0.warmup_shapes(limits)
-    }
-
-    fn warm_up(&mut self, shape: Shape) -> Result<()> {
-        self.0.warm_up(shape)
-    }
-
-    fn launch(&mut self, step: &Step) -> Result<()> {
-        self.0.launch(step)
-    }
-
-    fn finish(&mut self) -> Result<Vec<Picked>> {
-        self.1.recv().map_err(|_| baton_model::Error::Device("the device fell over".into()))?;
-        self.0.finish()
-    }
-}
-
 pub fn engine() -> Box<dyn Engine> {
-    Box::new(Fake::new(LIMITS, 6, 2))
+    Box::new(Mock::default())
 }
 
 pub fn gated_engine() -> (Box<dyn Engine>, mpsc::Sender<()>) {
     let (gate, steps) = mpsc::channel();
-    (Box::new(Gated(Fake::new(LIMITS, 6, 2), steps)), gate)
+    (Box::new(Mock { gate: Some(steps), ..Mock::default() }), gate)
 }
 
 pub fn spawn(settings: Settings, engine: Box<dyn Engine>) -> JoinHandle<Error> {
-    tokio::spawn(baton_worker::run(settings, |_, _| Ok::<_, String>(engine)))
+    tokio::spawn(baton_worker::run(settings, |_, _, _| Ok::<_, String>(engine)))
 }
 
 pub fn job(seed: u64, max_tokens: u32) -> Job {
@@ -95,13 +62,20 @@ pub struct Rig {
 
 impl Rig {
     pub async fn start(secret: Option<&str>) -> Self {
-        Self::on(TcpListener::bind("127.0.0.1:0").await.unwrap(), secret)
+        Self::with(baton_coordinator::Settings {
+            secret: secret.map(Into::into),
+            ..Default::default()
+        })
+        .await
     }
 
-    pub fn on(listener: TcpListener, secret: Option<&str>) -> Self {
-        let settings = worker_settings(listener.local_addr().unwrap(), secret);
-        let (source, secret) = ("the/model".into(), settings.secret.clone());
-        let own = baton_coordinator::Settings { source, queue: 100, secret, ..Default::default() };
+    pub async fn with(own: baton_coordinator::Settings) -> Self {
+        Self::on(TcpListener::bind("127.0.0.1:0").await.unwrap(), own)
+    }
+
+    pub fn on(listener: TcpListener, own: baton_coordinator::Settings) -> Self {
+        let settings = worker_settings(listener.local_addr().unwrap(), own.secret.as_deref());
+        let own = baton_coordinator::Settings { source: "the/model".into(), ..own };
         let coordinator = Coordinator::start(own, listener).unwrap();
         Self { handle: coordinator.handle(), coordinator, settings }
     }
@@ -122,9 +96,10 @@ impl Rig {
 
     /// Waits until no worker holds anything.
     pub async fn until_idle(&self) -> Status {
-        let idle = (0, LIMITS.pages, LIMITS.rows);
         self.until(|all| {
-            all.workers.iter().all(|w| (w.requests, w.free_pages, w.free_rows) == idle)
+            all.workers.iter().all(|w| {
+                (w.requests, w.free_pages, w.free_rows) == (0, w.total_pages, w.total_rows)
+            })
         })
         .await
     }
@@ -132,5 +107,12 @@ impl Rig {
 
 pub fn worker_settings(coordinator: impl ToString, secret: Option<&str>) -> Settings {
     let (coordinator, secret) = (coordinator.to_string(), secret.map(Into::into));
-    Settings { coordinator, role: "both".into(), group: 0, rank: 0, secret }
+    Settings {
+        coordinator,
+        role: "both".into(),
+        group: 0,
+        rank: 0,
+        advertise: "127.0.0.1".into(),
+        secret,
+    }
 }

@@ -1,28 +1,8 @@
-//! The decision core, with the test playing the workers.
+//! Membership, and a request's life, among groups of one.
 
-use baton_model::{Picked, Sampling};
-use baton_proto::v1::cluster::{Limits, Measured, Profile, Reserved, Shape, Stepped, Submit};
+use baton_model::Picked;
 
 use super::*;
-
-const A: WorkerId = WorkerId(0);
-const B: WorkerId = WorkerId(1);
-
-fn hello(group: u32) -> Hello {
-    Hello { protocol: CLUSTER_PROTOCOL, role: "both".into(), group, rank: 0, pid: 70 + group }
-}
-
-fn job(prompt: impl IntoIterator<Item = u32>, max_tokens: Option<u32>) -> Job {
-    Job {
-        prompt: prompt.into_iter().collect(),
-        max_tokens,
-        sampling: Sampling::GREEDY,
-        stop_tokens: Vec::new(),
-        logprobs: None,
-        prompt_logprobs: None,
-        span: tracing::Span::none(),
-    }
-}
 
 fn picked(token: u32) -> Picked {
     Picked { token, logprob: None, top: Vec::new() }
@@ -32,69 +12,23 @@ impl Cluster {
     /// Ready workers with these contexts and two rows each, behind a queue of one.
     fn of(contexts: &[u32]) -> Self {
         let mut cluster = Self::new(Settings { queue: 1, ..Settings::default() });
-        for (group, &context) in (0..).zip(contexts) {
-            cluster.reserve(WorkerId(group), context, Vec::new());
-        }
-        cluster.take_actions();
+        (0..).zip(contexts).for_each(|(id, &context)| cluster.add(WorkerId(id), context));
         cluster
     }
 
-    fn reserve(&mut self, id: WorkerId, context: u32, shapes: Vec<Shape>) {
-        let limits = Limits { rows: 2, pages: 4096, context, step_tokens: 8, step_reads: 2 };
-        let (memory, preferred) = (1 << 20, Some(limits));
-        let profile =
-            Profile { page_tokens: 2, page_bytes: 1, memory, preferred, device: "".into() };
-        self.join(id, hello(id.0));
-        self.report(id, report::Kind::Loaded(profile));
-        self.report(id, report::Kind::Measured(Measured { workspace_bytes: vec![1] }));
-        self.take_actions();
-        self.report(id, report::Kind::Reserved(Reserved { shapes }));
+    fn add(&mut self, id: WorkerId, context: u32) {
+        self.join(id, hello(id.0, 0));
+        self.play(|_, order| sound(order, &device(context)));
     }
-
-    fn say<const N: usize>(&mut self, id: WorkerId, request: RequestId, kinds: [output::Kind; N]) {
-        let outputs = kinds.map(|kind| Output { request, kind: Some(kind) }).into();
-        self.report(id, report::Kind::Stepped(Stepped { outputs, ..Stepped::default() }));
-    }
-
-    fn finish(&mut self, id: WorkerId, request: RequestId) {
-        self.say(id, request, [output::Kind::Ended(Ending::Length.into())]);
-    }
-
-    /// The last action, which must hand a request to a worker.
-    fn placed(&mut self) -> (WorkerId, Submit) {
-        match self.take_actions().pop() {
-            Some(Action::Order(worker, order::Kind::Submit(submit))) => (worker, submit),
-            other => panic!("expected a placement, found {other:?}"),
-        }
-    }
-
-    fn place_of(&mut self, job: Job) -> (WorkerId, RequestId) {
-        let (id, _) = self.submit(job).unwrap();
-        (self.placed().0, id)
-    }
-}
-
-#[test]
-fn a_worker_is_ready_only_after_its_last_warmup_shape() {
-    let shapes = [1, 2].map(|sequences| Shape { sequences, tokens: 1 });
-    let mut cluster = Cluster::of(&[]);
-    cluster.reserve(A, 64, shapes.into());
-    for (done, shape) in (0..).zip(shapes) {
-        assert_eq!(cluster.take_actions(), [Action::Order(A, order::Kind::WarmUp(shape))]);
-        assert_eq!(cluster.status().workers[0].progress, crate::Progress { done, total: 2 });
-        assert_eq!(cluster.submit(job([1], None)), Err(Refusal::NotReady));
-        cluster.report(A, report::Kind::Warmed(shape));
-    }
-    assert_eq!(cluster.status().serving, Some(Serving { context: 64 }));
 }
 
 #[test]
 fn a_worker_that_does_not_belong_is_refused_by_name() {
     for (hello, cause) in [
-        (Hello { role: "prefill".into(), ..hello(1) }, "role `prefill`"),
-        (Hello { rank: 3, ..hello(1) }, "rank 3"),
-        (Hello { protocol: 0, ..hello(1) }, "protocol 0"),
-        (hello(0), "process 70"),
+        (Hello { role: "prefill".into(), ..hello(1, 0) }, "role `prefill`"),
+        (Hello { rank: 3, ..hello(1, 0) }, "rank 3"),
+        (Hello { protocol: 0, ..hello(1, 0) }, "protocol 0"),
+        (hello(0, 0), "process 70"),
     ] {
         let mut cluster = Cluster::of(&[64]);
         cluster.join(B, hello);
@@ -114,7 +48,7 @@ fn a_failed_worker_shows_its_cause_until_it_is_replaced() {
     cluster.leave(A);
     assert_eq!(cluster.status().workers[0].error.as_deref(), Some("on fire"));
     assert_eq!(cluster.status().serving, None);
-    cluster.join(B, hello(0));
+    cluster.join(B, hello(0, 0));
     assert!(cluster.status().workers.iter().map(|worker| worker.id).eq([B.0]));
 }
 
@@ -144,8 +78,7 @@ fn a_full_queue_refuses_and_moves_when_a_row_frees() {
 fn a_cancelled_request_is_forgotten_without_an_ending_and_never_replayed() {
     let mut cluster = Cluster::of(&[64]);
     let ids = [(); 3].map(|()| cluster.submit(job([1], None)).unwrap().0);
-    cluster.reserve(B, 8, Vec::new());
-    cluster.take_actions();
+    cluster.add(B, 8);
     ids.iter().chain(&ids).for_each(|&id| cluster.cancel(id));
     cluster.finish(A, ids[0]);
     cluster.leave(A);

@@ -1,0 +1,76 @@
+//! The memory planner.
+
+use baton_model::Limits;
+use baton_proto::v1::cluster::Profile;
+
+use crate::{Planner, Settings};
+
+const MIB: u64 = 1 << 20;
+const PREFERRED: Limits =
+    Limits { rows: 64, pages: 1000, context: 4096, step_tokens: 512, step_reads: 128 };
+
+fn profile(memory: u64) -> Profile {
+    Profile {
+        page_tokens: 16,
+        page_bytes: MIB,
+        memory: memory * MIB,
+        preferred: Some(PREFERRED.into()),
+        max_context: 8192,
+        ..Profile::default()
+    }
+}
+
+/// A page of 16 tokens and a token of a step each cost 1 MiB, beside a fixed 10 MiB.
+fn plan(memory: u64, settings: Settings) -> Result<Limits, String> {
+    let planner = Planner::new(&[profile(memory)], &settings)?;
+    let price = |limits: Limits| (10 + u64::from(limits.step_tokens)) * MIB;
+    Ok(planner.decide(&[planner.candidates().map(price).collect()])?.limits)
+}
+
+#[test]
+fn the_cache_gives_way_first_and_then_the_step() {
+    let plan = |memory| plan(memory, Settings::default()).unwrap();
+    assert_eq!(plan(2000), PREFERRED);
+    assert_eq!(plan(822), Limits { pages: 300, ..PREFERRED });
+    assert_eq!(plan(600), Limits { pages: 334, step_tokens: 256, ..PREFERRED });
+}
+
+#[test]
+fn every_plan_fits_its_memory_and_is_consistent() {
+    for memory in 12..2000 {
+        let limits = plan(memory, Settings::default()).unwrap();
+        assert!(u64::from(10 + limits.step_tokens + limits.pages) <= memory, "{limits:?}");
+        assert!(limits.context <= limits.pages * 16, "{limits:?}");
+        let most_rows = limits.step_tokens.min(limits.step_reads).min(limits.pages);
+        assert!((1..=most_rows).contains(&limits.rows), "{limits:?}");
+    }
+}
+
+#[test]
+fn too_little_memory_is_an_error_that_gives_both_figures() {
+    let error = plan(11, Settings::default()).unwrap_err();
+    assert!(error.contains("need 12 MiB") && error.contains("leave 11 MiB"), "{error}");
+}
+
+#[test]
+fn the_users_limits_win_and_the_others_follow() {
+    let many = Settings { max_sequences: Some(600), ..Settings::default() };
+    let limits = Limits { rows: 600, step_tokens: 600, step_reads: 600, ..PREFERRED };
+    assert_eq!(plan(2000, many), Ok(limits));
+    let small = Settings { cache_tokens: Some(100), ..Settings::default() };
+    assert_eq!(plan(2000, small), Ok(Limits { rows: 7, pages: 7, context: 112, ..PREFERRED }));
+}
+
+#[test]
+fn a_group_plans_for_its_poorest_rank_and_its_dearest_workspace() {
+    let planner = Planner::new(&[profile(2000), profile(900)], &Settings::default()).unwrap();
+    let plan = planner.decide(&[vec![100 * MIB], vec![50 * MIB]]).unwrap();
+    assert_eq!(plan.limits, Limits { pages: 800, ..PREFERRED });
+}
+
+#[test]
+fn a_context_beyond_the_trained_one_is_refused() {
+    let with = |context| Settings { max_context: Some(context), ..Settings::default() };
+    assert_eq!(plan(2000, with(8192)).unwrap().context, 8192);
+    assert!(plan(2000, with(8193)).unwrap_err().contains("8192 tokens"));
+}

@@ -1,0 +1,133 @@
+//! The port at which a worker's peers reach it, and the start of each epoch's mesh.
+//!
+//! A rank calls those below it, at addresses that come from the coordinator. It opens with a digest
+//! of the secret, which is checked before anything else is read, then the epoch and its rank. A
+//! caller that gets any of these wrong is hung up on, and nothing else is disturbed.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use sha2::{Digest, Sha256};
+use subtle::ConstantTimeEq;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream, lookup_host};
+use tokio::sync::watch;
+use tokio::task::{AbortHandle, JoinSet};
+use tokio::time::{sleep, timeout};
+
+use super::Mesh;
+
+/// How long a call may take to be answered, or a caller to say who it is.
+const PATIENCE: Duration = Duration::from_secs(20);
+/// Callers that may be unidentified at once. Others wait to be accepted.
+const CALLERS: usize = 256;
+/// The pause after a failure to accept, which is most often a want of file descriptors.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+type Key = [u8; 32];
+type Current = Option<Arc<Mesh>>;
+
+/// Dropping it closes the port and ends the epoch.
+pub struct Door {
+    pub address: SocketAddr,
+    key: Key,
+    current: watch::Sender<Current>,
+    accepting: AbortHandle,
+}
+
+impl Door {
+    /// Listens at `host` or `host:port`, which must be on loopback unless there is a secret.
+    pub async fn open(at: &str, secret: Option<&str>) -> io::Result<Self> {
+        let found = match at.parse::<IpAddr>() {
+            Ok(ip) => Some(SocketAddr::new(ip, 0)),
+            Err(_) if at.contains(':') => lookup_host(at).await?.next(),
+            Err(_) => lookup_host((at, 0)).await?.next(),
+        };
+        let address = found.filter(|address| !address.ip().is_unspecified());
+        let address = address.ok_or_else(|| io::Error::other("it names no one host"))?;
+        let secret = secret.unwrap_or_default();
+        if secret.is_empty() && !address.ip().is_loopback() {
+            return Err(io::Error::other("it is not on loopback, so it needs a secret"));
+        }
+        let listener = TcpListener::bind(address).await?;
+        let (address, key) = (listener.local_addr()?, Sha256::digest(secret).into());
+        let current = watch::Sender::new(None);
+        let accepting = tokio::spawn(accept(listener, key, current.subscribe())).abort_handle();
+        Ok(Self { address, key, current, accepting })
+    }
+
+    /// The mesh of the latest epoch, whenever it is looked at.
+    pub fn current(&self) -> watch::Receiver<Current> {
+        self.current.subscribe()
+    }
+
+    /// Ends the last epoch, and starts to form the mesh of another.
+    pub fn begin(&self, epoch: u64, rank: u32, addresses: &[String]) {
+        self.end("a new epoch began");
+        let mesh = Arc::new(Mesh::new(epoch, rank as usize, addresses.len()));
+        self.current.send_replace(Some(mesh.clone()));
+        let greeting = [&self.key[..], &epoch.to_be_bytes(), &rank.to_be_bytes()].concat();
+        for (peer, address) in addresses.iter().take(rank as usize).cloned().enumerate() {
+            let (mesh, greeting) = (mesh.clone(), greeting.clone());
+            tokio::spawn(async move {
+                let call = async {
+                    let mut stream = timeout(PATIENCE, TcpStream::connect(&address)).await??;
+                    stream.write_all(&greeting).await?;
+                    mesh.attach(peer, stream.into_std()?)
+                };
+                if let Err(error) = call.await {
+                    mesh.end(format!(
+                        "cannot reach rank {peer} at {address} (its --advertise): {error}"
+                    ));
+                }
+            });
+        }
+    }
+
+    /// Ends the epoch, if there is one.
+    pub fn end(&self, reason: &str) {
+        if let Some(mesh) = &*self.current.borrow() {
+            mesh.end(reason);
+        }
+    }
+}
+
+impl Drop for Door {
+    fn drop(&mut self) {
+        self.accepting.abort();
+        self.end("the worker is stopping");
+    }
+}
+
+async fn accept(listener: TcpListener, key: Key, current: watch::Receiver<Current>) {
+    let mut callers = JoinSet::new();
+    loop {
+        if callers.len() == CALLERS {
+            callers.join_next().await;
+        }
+        match listener.accept().await {
+            Ok((stream, _)) => {
+                drop(callers.spawn(timeout(PATIENCE, admit(stream, key, current.clone()))))
+            }
+            Err(_) => sleep(ACCEPT_PAUSE).await,
+        }
+    }
+}
+
+async fn admit(
+    mut stream: TcpStream,
+    key: Key,
+    mut current: watch::Receiver<Current>,
+) -> Option<()> {
+    let mut given = Key::default();
+    stream.read_exact(&mut given).await.ok()?;
+    bool::from(given.ct_eq(&key)).then_some(())?;
+    let (epoch, rank) = (stream.read_u64().await.ok()?, stream.read_u32().await.ok()? as usize);
+    // The caller may have heard of the epoch first.
+    let begun = |mesh: &Current| mesh.as_ref().is_some_and(|mesh| mesh.epoch >= epoch);
+    let mesh = current.wait_for(begun).await.ok()?.clone();
+    let mesh = mesh.filter(|mesh| mesh.epoch == epoch && rank > mesh.rank)?;
+    mesh.attach(rank, stream.into_std().ok()?).ok()
+}

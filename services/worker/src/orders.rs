@@ -1,0 +1,146 @@
+//! What the device's thread does for each order, once the model is loaded.
+//!
+//! Running out of memory in a step, an abort and a strategy that does not work are setbacks: the
+//! epoch ends, the coordinator is told, and the worker waits for its next order. Any other error
+//! stops the worker.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use baton_model::{Engine, Error, Limits, Parallelism, Strategy};
+use baton_proto::v1::cluster::{self, Cause, Connect, Measured, Nothing, Reserved, Serve, Setback};
+use baton_proto::v1::cluster::{answer::Kind as Answer, order::Kind as Order, report};
+use tokio::sync::watch;
+
+use crate::lockstep::Lockstep;
+use crate::mesh::Mesh;
+use crate::port::{Halt, Port};
+use crate::serve::Rank;
+
+const DONE: Answer = Answer::Done(Nothing {});
+
+pub struct Session {
+    engine: Box<dyn Engine>,
+    port: Port,
+    parallelism: Parallelism,
+    /// Never set for a group of one.
+    mesh: watch::Receiver<Option<Arc<Mesh>>>,
+    reserved: Option<Limits>,
+    /// Present once it has served.
+    rank: Option<Rank>,
+}
+
+impl Session {
+    pub fn new(
+        engine: Box<dyn Engine>,
+        port: Port,
+        parallelism: Parallelism,
+        mesh: watch::Receiver<Option<Arc<Mesh>>>,
+    ) -> Self {
+        Self { engine, port, parallelism, mesh, reserved: None, rank: None }
+    }
+
+    /// Says that the model is loaded, and answers each order from then on.
+    pub fn run(mut self) -> Result<Infallible, Halt> {
+        let mut answer = Some(DONE);
+        loop {
+            if let kind @ Some(_) = answer {
+                self.port.report(report::Kind::Answer(cluster::Answer { kind }))?;
+            }
+            answer = match self.port.order()? {
+                order @ (Order::Submit(_) | Order::Cancel(_)) => {
+                    self.rank.as_mut().ok_or(Halt::OutOfTurn)?.obey(order)?;
+                    None
+                }
+                order => Some(self.obey(order)?),
+            };
+        }
+    }
+
+    fn obey(&mut self, order: Order) -> Result<Answer, Halt> {
+        let engine = self.engine.as_mut();
+        match order {
+            Order::Describe(_) => Ok(Answer::Profile(engine.profile().into())),
+            Order::Measure(measure) => {
+                let strategy = measure.strategy.as_deref().map(strategy).transpose()?;
+                let price =
+                    |limits: cluster::Limits| engine.workspace_bytes(&limits.into(), strategy);
+                let workspace_bytes = measure.candidates.into_iter().map(price).collect();
+                Ok(Answer::Measured(Measured { workspace_bytes }))
+            }
+            Order::Connect(connect) => self.connect(connect),
+            Order::Reserve(limits) => {
+                let limits = limits.into();
+                match self.reserved.replace(limits) {
+                    None => engine.reserve(&limits)?,
+                    Some(reserved) if reserved == limits => {}
+                    Some(_) => return Err(Halt::OutOfTurn),
+                }
+                let shapes = engine.warmup_shapes(&limits).into_iter().map(Into::into).collect();
+                Ok(Answer::Reserved(Reserved { shapes }))
+            }
+            Order::Tune(_) => Ok(Answer::Tactics(engine.tune()?)),
+            Order::SetTactics(tactics) => Ok(engine.set_tactics(&tactics).map(|()| DONE)?),
+            Order::WarmUp(shape) => match engine.warm_up(shape.into()) {
+                Ok(()) => Ok(DONE),
+                Err(error) => self.survive(error.into()),
+            },
+            Order::Serve(serve) => {
+                let Err(halt) = self.serve(serve);
+                self.survive(halt)
+            }
+            Order::Disconnect(_) => {
+                self.end_epoch("the coordinator ended the epoch");
+                self.engine.disconnect();
+                Ok(DONE)
+            }
+            _ => Err(Halt::OutOfTurn),
+        }
+    }
+
+    fn connect(&mut self, connect: Connect) -> Result<Answer, Halt> {
+        let (strategy, mesh) = (strategy(&connect.strategy)?, self.mesh.borrow().clone());
+        let (mesh, limits) = mesh.zip(connect.limits).ok_or(Halt::OutOfTurn)?;
+        let connected =
+            mesh.form().and_then(|()| self.engine.connect(strategy, &limits.into(), mesh));
+        Ok(connected.map_or_else(|error| self.setback(Cause::Strategy, error), |()| DONE))
+    }
+
+    fn serve(&mut self, serve: Serve) -> Result<Infallible, Halt> {
+        if !serve.resume {
+            let limits = serve.limits.ok_or(Halt::OutOfTurn)?.into();
+            self.rank = Some(Rank::new(limits, &self.engine.profile()));
+        }
+        let group = self.mesh.borrow().clone().map(|mesh| Lockstep::new(mesh, self.parallelism));
+        let rank = self.rank.as_mut().ok_or(Halt::OutOfTurn)?;
+        rank.serve(self.engine.as_mut(), &mut self.port, group)
+    }
+
+    /// Turns a step's failure into a setback, if it is one.
+    fn survive(&self, halt: Halt) -> Result<Answer, Halt> {
+        match halt {
+            Halt::Engine(error @ (Error::Aborted | Error::OutOfMemory(_))) => {
+                Ok(self.setback(Cause::OutOfMemory, error))
+            }
+            halt => Err(halt),
+        }
+    }
+
+    /// `cause` is what the error means, unless it is only the echo of an abort.
+    fn setback(&self, cause: Cause, error: Error) -> Answer {
+        let first_reason = self.end_epoch(&error.to_string());
+        let (cause, reason) = match (error, first_reason) {
+            (Error::Aborted, Some(reason)) => (Cause::Aborted, reason),
+            (error, _) => (cause, error.to_string()),
+        };
+        Answer::Setback(Setback { cause: cause.into(), reason })
+    }
+
+    fn end_epoch(&self, reason: &str) -> Option<String> {
+        self.mesh.borrow().as_ref().map(|mesh| mesh.end(reason))
+    }
+}
+
+fn strategy(name: &str) -> Result<Strategy, Halt> {
+    name.parse().map_err(|_| Halt::OutOfTurn)
+}
