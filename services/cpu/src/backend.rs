@@ -4,19 +4,19 @@
 use std::sync::Arc;
 
 use baton_model::{
-    Backend, Config, Dtype, Error, Forward, HeadNorms, Limits, MlpWeights, Peers, Picked, Profile,
-    Result, Shape, Step, Strategy, Weight,
+    Backend, Config, Dtype, Error, Forward, HeadNorms, Limits, Link, MlpWeights, Peers, Picked,
+    Profile, Result, Routing, Shape, Step, Strategy, Weight,
 };
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use crate::cache::{Cache, PAGE_TOKENS};
 use crate::machine::Machine;
-use crate::pass::{Pass, Workspace};
-use crate::product::Products;
-use crate::routes::Routes;
+use crate::pass::{Group, Pass};
+use crate::sockets::Sockets;
+use crate::workspace::Workspace;
 
 pub type Vector = Arc<[f32]>;
-type Operation = Box<dyn FnOnce(&mut Pass) + Send>;
+type Operation = Box<dyn FnOnce(&mut Pass, Group) -> Result<()> + Send>;
 
 /// Tokens of cache, and of context, that are planned unless the user asks for more.
 const PREFERRED_TOKENS: usize = 32_768;
@@ -28,13 +28,13 @@ pub struct Cpu {
     sharers: usize,
     pool: ThreadPool,
     weight_bytes: u64,
-    /// The most MLP channels that one token uses in a layer.
-    inner: usize,
+    /// Present while connected to a group.
+    link: Option<Link<Pass>>,
     /// Present once memory is reserved.
     pass: Option<Pass>,
     operations: Vec<Operation>,
-    /// The norm of the last `route`, which its experts share.
-    routed_norm: Option<Vector>,
+    /// The last `route`, with the norm that its experts share.
+    routed: Option<(Routing, Vector)>,
 }
 
 impl Cpu {
@@ -55,10 +55,10 @@ impl Cpu {
             sharers,
             pool,
             weight_bytes: 0,
-            inner: 0,
+            link: None,
             pass: None,
             operations: Vec::new(),
-            routed_norm: None,
+            routed: None,
         })
     }
 
@@ -75,6 +75,16 @@ impl Cpu {
     }
 
     fn queue(&mut self, operation: impl FnOnce(&mut Pass) + Send + 'static) -> Result<()> {
+        self.queue_in_group(|pass, _| {
+            operation(pass);
+            Ok(())
+        })
+    }
+
+    fn queue_in_group(
+        &mut self,
+        operation: impl FnOnce(&mut Pass, Group) -> Result<()> + Send + 'static,
+    ) -> Result<()> {
         self.operations.push(Box::new(operation));
         Ok(())
     }
@@ -99,22 +109,21 @@ impl Backend for Cpu {
     }
 
     fn mlps(&mut self, mlps: &[MlpWeights]) -> Result<Self::Mlps> {
-        let slots = self.config.routing.unwrap_or(Routes::DENSE).top_k.min(mlps.len());
-        for mlp in mlps {
-            mlp.weights().into_iter().try_for_each(|weight| self.take_in(weight))?;
-            self.inner = self.inner.max(slots * Products::stride(mlp.gate.values.rows));
-        }
+        mlps.iter().flat_map(MlpWeights::weights).try_for_each(|weight| self.take_in(weight))?;
         Ok(mlps.into())
     }
 
     fn profile(&self) -> Profile {
         let threads = self.pool.current_num_threads();
+        let ranks = self.config.shard.ranks as usize;
+        // The machine maps the weights of every rank of the group that may run on it.
+        let weight_bytes = self.weight_bytes * ranks.min(self.sharers) as u64;
         let plural = if threads == 1 { "" } else { "s" };
         Profile {
             device: format!("{}, {threads} thread{plural}", self.machine.name),
             page_tokens: PAGE_TOKENS as u32,
             page_bytes: Cache::page_bytes(&self.config) as u64,
-            memory: self.machine.budget(self.weight_bytes, self.sharers),
+            memory: self.machine.budget(weight_bytes, self.sharers),
             preferred: Limits {
                 rows: 32,
                 pages: (PREFERRED_TOKENS / PAGE_TOKENS) as u32,
@@ -126,24 +135,27 @@ impl Backend for Cpu {
             depth: 1,
             keys_per_token: self.config.keys_per_token(),
             max_context: self.config.max_context as u32,
-            strategies: Vec::new(),
+            strategies: if ranks > 1 { vec![Strategy::Sockets] } else { Vec::new() },
         }
     }
 
-    fn workspace_bytes(&self, limits: &Limits, _: Option<Strategy>) -> u64 {
-        let workspace = Workspace::plan(&self.config, self.inner, limits);
-        workspace.bytes(&self.config, limits, self.pool.current_num_threads()) as u64
+    fn workspace_bytes(&self, limits: &Limits, strategy: Option<Strategy>) -> u64 {
+        let messages = strategy.map_or(0, |_| Sockets::bytes(&self.config, limits));
+        (Workspace::bytes(&self.config, limits, self.pool.current_num_threads()) + messages) as u64
     }
 
-    fn connect(&mut self, strategy: Strategy, _: &Limits, _: Arc<dyn Peers>) -> Result<()> {
-        Err(Error::Device(format!("the CPU cannot exchange by {strategy}")))
+    fn connect(&mut self, _: Strategy, limits: &Limits, peers: Arc<dyn Peers>) -> Result<()> {
+        let sockets = Sockets::connect(&self.config, limits, peers.clone())?;
+        self.link = Some(Link::new(Box::new(sockets), peers, self.config.shard.rank));
+        Ok(())
     }
 
-    fn disconnect(&mut self) {}
+    fn disconnect(&mut self) {
+        self.link = None;
+    }
 
     fn reserve(&mut self, limits: &Limits) -> Result<()> {
-        let workspace = Workspace::plan(&self.config, self.inner, limits);
-        self.pass = Some(Pass::new(&self.config, limits, &workspace)?);
+        self.pass = Some(Pass::new(&self.config, limits)?);
         Ok(())
     }
 
@@ -155,22 +167,26 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    /// Nothing is compiled or tuned, so one token is enough to prove that the model runs.
-    fn warmup_shapes(&self, _: &Limits) -> Vec<Shape> {
-        vec![Shape { sequences: 1, tokens: 1 }]
+    /// Nothing is compiled or tuned, so one token proves that the model runs. A group also proves
+    /// its fullest exchange, and a smaller one to fall back on.
+    fn warmup_shapes(&self, limits: &Limits) -> Vec<Shape> {
+        let most = if self.config.shard.ranks > 1 { limits.step_tokens } else { 1 };
+        let mut shapes = Vec::from([most, most.div_ceil(4), 1].map(|all| {
+            let sequences = all.min(limits.rows);
+            Shape { sequences, tokens: (all / sequences).min(limits.context) }
+        }));
+        shapes.dedup();
+        shapes
     }
 
     fn launch(&mut self, step: &Step, forward: Forward<Self>) -> Result<()> {
         self.operations.clear();
-        if !step.chunks.is_empty() {
-            forward(self)?;
-        }
+        forward(self)?;
         let (pass, operations) = (reserved(&mut self.pass)?, &mut self.operations);
         self.pool.install(|| {
             pass.begin(step);
-            operations.drain(..).for_each(|operation| operation(pass));
-        });
-        Ok(())
+            operations.drain(..).try_for_each(|operation| operation(pass, self.link.as_mut()))
+        })
     }
 
     fn finish(&mut self) -> Result<Vec<Picked>> {
@@ -202,26 +218,27 @@ impl Backend for Cpu {
 
     fn add_attended(&mut self, output: &Self::Matrix) -> Result<()> {
         let output = output.clone();
-        self.queue(move |pass| pass.add_attended(&output))
+        self.queue_in_group(move |pass, group| pass.add_attended(&output, group))
     }
 
     fn add_dense(&mut self, norm: &Vector, mlp: &Self::Mlps) -> Result<()> {
         let (norm, mlp) = (norm.clone(), mlp.clone());
-        self.queue(move |pass| pass.add_dense(&norm, &mlp))
+        self.queue_in_group(move |pass, group| pass.add_dense(&norm, &mlp, group))
     }
 
     fn route(&mut self, norm: &Vector, router: &Self::Matrix) -> Result<()> {
         let dense = || Error::Step("a model without experts cannot route".into());
         let routing = self.config.routing.ok_or_else(dense)?;
-        self.routed_norm = Some(norm.clone());
+        self.routed = Some((routing, norm.clone()));
         let (norm, router) = (norm.clone(), router.clone());
         self.queue(move |pass| pass.route(routing, &norm, &router))
     }
 
     fn add_experts(&mut self, experts: &Self::Mlps) -> Result<()> {
         let unrouted = || Error::Step("experts must follow their router".into());
-        let (norm, experts) = (self.routed_norm.take().ok_or_else(unrouted)?, experts.clone());
-        self.queue(move |pass| pass.add_experts(&norm, &experts))
+        let ((routing, norm), experts) =
+            (self.routed.take().ok_or_else(unrouted)?, experts.clone());
+        self.queue_in_group(move |pass, group| pass.add_experts(routing, &norm, &experts, group))
     }
 
     fn sample(&mut self, norm: &Vector, head: &Self::Matrix) -> Result<()> {

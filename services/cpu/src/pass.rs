@@ -1,6 +1,6 @@
 //! The activations of the step that is running, and the operations that carry them forward.
 
-use baton_model::{Config, HeadNorms, Limits, MlpWeights, Picked, Result, Routing, Step, Weight};
+use baton_model::{Config, HeadNorms, Limits, Link, Parallelism, Picked, Result, Step, Weight};
 use half::bf16;
 use rayon::prelude::*;
 
@@ -8,60 +8,37 @@ use crate::attention::Attention;
 use crate::backend::Vector;
 use crate::batch::Batch;
 use crate::buffer::Buffer;
-use crate::kernels::attend::{MAX_QUERIES, score_stride};
 use crate::kernels::math;
-use crate::kernels::multiply::BLOCK_ROWS;
 use crate::product::{Inputs, MIN_ROWS, Products};
-use crate::routes::Routes;
+use crate::routes::{Routes, Visits};
 use crate::sampler;
+use crate::workspace::Workspace;
 
-/// The sizes of a pass's buffers, in floats.
-pub struct Workspace {
-    stream: usize,
-    inputs: usize,
-    products: usize,
-}
-
-impl Workspace {
-    /// `inner` is the most MLP channels that one token uses in a layer, padded.
-    pub fn plan(config: &Config, inner: usize, limits: &Limits) -> Self {
-        let &Config { vocab, hidden, heads, kv_heads, head_dim, .. } = config;
-        let Routing { experts, top_k, .. } = config.routing.unwrap_or(Routes::DENSE);
-        let (tokens, reads) = (limits.step_tokens as usize, limits.step_reads as usize);
-        let out = Products::stride;
-        let qkv = out(heads * head_dim) + 2 * out(kv_heads * head_dim);
-        let widest = qkv.max(2 * inner).max(top_k * out(hidden)).max(out(experts));
-        Self {
-            stream: tokens * hidden,
-            inputs: tokens * Inputs::stride(hidden.max(heads * head_dim).max(inner)),
-            products: (tokens * widest).max(reads * out(vocab)),
-        }
-    }
-
-    /// All that a pass takes, with each thread's scratch for scores and for sampling.
-    pub fn bytes(&self, config: &Config, limits: &Limits, threads: usize) -> usize {
-        let attention = limits.step_tokens as usize * Attention::token_floats(config);
-        let scratch = MAX_QUERIES * score_stride(limits.context as usize) + 3 * config.vocab;
-        let floats = self.stream + self.inputs + self.products + attention + threads * scratch;
-        floats * size_of::<f32>() + Batch::bytes(limits)
-    }
-}
+/// The way to the other ranks, if there are any.
+pub type Group<'a> = Option<&'a mut Link<Pass>>;
 
 pub struct Pass {
-    config: Config,
-    batch: Batch,
-    stream: Buffer,
-    inputs: Inputs,
-    products: Products,
+    pub config: Config,
+    pub batch: Batch,
+    pub stream: Buffer,
+    pub inputs: Inputs,
+    pub products: Products,
     pub attention: Attention,
-    routes: Routes,
+    pub routes: Routes,
+    pub visits: Visits,
+    /// Rows as wide as the stream: after a dispatch the tokens that arrived, after a combine one
+    /// for each slot, and round an all-reduce one for each token.
+    pub exchanged: Buffer,
+    /// Tokens that the last dispatch brought.
+    pub arrivals: usize,
     /// `0, 1, 2, ...`, to pick every input row.
     every_row: Vec<u32>,
     pub picks: Vec<Picked>,
 }
 
 impl Pass {
-    pub fn new(config: &Config, limits: &Limits, workspace: &Workspace) -> Result<Self> {
+    pub fn new(config: &Config, limits: &Limits) -> Result<Self> {
+        let workspace = Workspace::plan(config, limits);
         let mut pass = Self {
             config: config.clone(),
             batch: Batch::new(limits),
@@ -70,12 +47,16 @@ impl Pass {
             products: Products::default(),
             attention: Attention::new(config, limits)?,
             routes: Routes::default(),
+            visits: Visits::default(),
+            exchanged: Buffer::default(),
+            arrivals: 0,
             every_row: (0..limits.step_tokens).collect(),
             picks: Vec::new(),
         };
         pass.stream.reserve(workspace.stream)?;
         pass.inputs.buffer.reserve(workspace.inputs)?;
         pass.products.buffer.reserve(workspace.products)?;
+        pass.exchanged.reserve(workspace.exchanged)?;
         Ok(pass)
     }
 
@@ -106,53 +87,18 @@ impl Pass {
     }
 
     pub fn attend(&mut self, layer: usize, norms: Option<&HeadNorms<Vector>>) {
-        self.attention.run(&self.batch, &self.products, layer, norms);
+        if !self.batch.tokens.is_empty() {
+            self.attention.run(&self.batch, &self.products, layer, norms);
+        }
     }
 
-    pub fn add_attended(&mut self, output: &[Weight]) {
+    pub fn add_attended(&mut self, output: &[Weight], group: Group) -> Result<()> {
         let Self { batch, attention, inputs, .. } = self;
         inputs.fill(batch.tokens.len(), &output[0], |token, row| {
             attention.copy_row(batch, token, row)
         });
         self.multiply(self.batch.tokens.len(), output);
-        self.add(|products, _, token, row| products.copy_row(token, row));
-    }
-
-    pub fn add_dense(&mut self, norm: &[f32], mlp: &[MlpWeights]) {
-        self.routes.choose(Routes::DENSE, self.batch.tokens.len(), |_, logits| logits.fill(0.0));
-        self.add_experts(norm, mlp);
-    }
-
-    pub fn route(&mut self, routing: Routing, norm: &[f32], router: &[Weight]) {
-        self.project(norm, router);
-        let logits = |token, row: &mut [f32]| self.products.copy_row(token, row);
-        self.routes.choose(routing, self.batch.tokens.len(), logits);
-    }
-
-    pub fn add_experts(&mut self, norm: &[f32], experts: &[MlpWeights]) {
-        self.normalize(self.batch.tokens.len(), |token| token, norm, &experts[0].gate);
-        let Self { inputs, products, routes, .. } = self;
-        let visits = || experts.iter().zip(&routes.visitors);
-        let gates_and_ups =
-            visits().flat_map(|(mlp, by)| [&mlp.gate, &mlp.up].map(|w| (w, &*by.tokens)));
-        products.multiply(inputs, gates_and_ups);
-        inputs.fill(routes.slots.len(), &experts[0].down, |index, row| {
-            let slot = routes.slots[index];
-            let [gate, up] = [0, 1].map(|half| products.pieces(2 * slot.expert + half, slot.place));
-            for ((out, gate), up) in row.chunks_mut(BLOCK_ROWS).zip(gate).zip(up) {
-                math::gated(out, gate, up);
-            }
-        });
-        products.multiply(inputs, visits().map(|(mlp, by)| (&mlp.down, &*by.slots)));
-        self.add(|products, routes, token, row| {
-            row.fill(0.0);
-            for slot in &routes.slots[token * routes.slots_per_token..][..routes.slots_per_token] {
-                let pieces = products.pieces(slot.expert, slot.place);
-                for (sum, piece) in row.chunks_mut(BLOCK_ROWS).zip(pieces) {
-                    math::add_scaled(sum, slot.weight, piece);
-                }
-            }
-        });
+        self.add(group, |pass, token, row| pass.products.copy_row(token, row))
     }
 
     pub fn sample(&mut self, norm: &[f32], head: &[Weight]) {
@@ -173,7 +119,7 @@ impl Pass {
     }
 
     /// Fills `rows` input rows with the normed stream of the tokens that `token` names.
-    fn normalize(
+    pub fn normalize(
         &mut self,
         rows: usize,
         token: impl Fn(usize) -> usize + Sync,
@@ -192,16 +138,38 @@ impl Pass {
         self.products.multiply(&self.inputs, jobs);
     }
 
-    /// Adds to the stream the row that `output` writes for each token.
-    fn add(&mut self, output: impl Fn(&Products, &Routes, usize, &mut [f32]) + Sync) {
-        let Config { hidden, residual_scale, .. } = self.config;
-        let rows = self.stream.first(self.batch.tokens.len() * hidden).par_chunks_mut(hidden);
-        rows.enumerate().with_min_len(MIN_ROWS).for_each_init(
-            || vec![0.0; hidden],
-            |added, (token, row)| {
-                output(&self.products, &self.routes, token, added);
-                math::add_scaled(row, residual_scale, added);
-            },
-        );
+    /// Adds to the stream the row that `output` writes for each token, summed over the group if
+    /// each rank has only a part of it. `output` may read neither the stream nor `exchanged`.
+    pub fn add(
+        &mut self,
+        group: Group,
+        output: impl Fn(&Self, usize, &mut [f32]) + Sync,
+    ) -> Result<()> {
+        let Config { shard, hidden, residual_scale, .. } = self.config;
+        let floats = self.batch.tokens.len() * hidden;
+        let Some(link) = group.filter(|_| shard.parallelism == Parallelism::Tensor) else {
+            let mut stream = std::mem::take(&mut self.stream);
+            add_rows(&self.config, stream.first(floats), |token, row| output(self, token, row));
+            self.stream = stream;
+            return Ok(());
+        };
+        let mut parts = std::mem::take(&mut self.exchanged);
+        let rows = parts.first(floats).par_chunks_mut(hidden).enumerate();
+        rows.with_min_len(MIN_ROWS).for_each(|(token, row)| output(self, token, row));
+        self.exchanged = parts;
+        link.all_reduce(self)?;
+        math::add_scaled(self.stream.first(floats), residual_scale, self.exchanged.all());
+        Ok(())
     }
+}
+
+/// Adds to each token's row of `stream` the one that `output` writes.
+pub fn add_rows(config: &Config, stream: &mut [f32], output: impl Fn(usize, &mut [f32]) + Sync) {
+    stream.par_chunks_mut(config.hidden).enumerate().with_min_len(MIN_ROWS).for_each_init(
+        || vec![0.0; config.hidden],
+        |added, (token, row)| {
+            output(token, added);
+            math::add_scaled(row, config.residual_scale, added);
+        },
+    );
 }

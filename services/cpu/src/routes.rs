@@ -1,64 +1,112 @@
-//! Which experts each token goes to. A token has a fixed number of slots, best expert first, and
-//! its result is summed in that order wherever the experts ran.
+//! Which experts each token goes to, and which rows each of a rank's experts takes. A token has a
+//! fixed number of slots, best expert first, and its result is summed in that order wherever the
+//! experts ran.
+
+use std::ops::Range;
 
 use baton_model::Routing;
 
 use crate::kernels::math;
 use crate::sampler::largest;
 
-/// One token's visit to one expert.
+/// One token's choice of one expert.
 #[derive(Clone, Copy)]
 pub struct Slot {
+    /// Counted over all ranks.
     pub expert: usize,
-    /// The token's place among the expert's visitors.
-    pub place: usize,
     pub weight: f32,
-}
-
-/// The visits to one expert.
-#[derive(Clone, Default)]
-pub struct Visitors {
-    pub tokens: Vec<u32>,
-    /// Indices into [`Routes::slots`].
-    pub slots: Vec<u32>,
+    /// Where [`Routes::stay`] put it in [`Visits::all`].
+    pub visit: Option<usize>,
 }
 
 #[derive(Default)]
 pub struct Routes {
     /// Token by token.
     pub slots: Vec<Slot>,
-    /// Expert by expert.
-    pub visitors: Vec<Visitors>,
     pub slots_per_token: usize,
 }
 
 impl Routes {
-    /// How a dense layer routes.
-    pub const DENSE: Routing = Routing { experts: 1, top_k: 1, inner: 0, normalize: true };
-
     /// Routes `tokens` tokens, for each of which `logits` writes the router's output.
     pub fn choose(&mut self, routing: Routing, tokens: usize, logits: impl Fn(usize, &mut [f32])) {
         self.slots_per_token = routing.top_k;
         self.slots.clear();
-        self.visitors.resize_with(routing.experts, Visitors::default);
-        for visitors in &mut self.visitors {
-            visitors.tokens.clear();
-            visitors.slots.clear();
-        }
         let mut row = vec![0.0; routing.experts];
         for token in 0..tokens {
             logits(token, &mut row);
             let best = largest(&row, routing.top_k);
             let all = math::exponentiate(&mut row, 1.0);
             let kept = best.iter().map(|&(expert, _)| row[expert as usize]).sum();
-            for (expert, _) in best {
-                let expert = expert as usize;
-                let visitors = &mut self.visitors[expert];
-                let weight = row[expert] / if routing.normalize { kept } else { all };
-                visitors.slots.push(self.slots.len() as u32);
-                self.slots.push(Slot { expert, place: visitors.tokens.len(), weight });
-                visitors.tokens.push(token as u32);
+            self.slots.extend(best.iter().map(|&(expert, _)| {
+                let weight = row[expert as usize] / if routing.normalize { kept } else { all };
+                Slot { expert: expert as usize, weight, visit: None }
+            }));
+        }
+    }
+
+    /// Sends every token to a dense layer's one MLP.
+    pub fn choose_dense(&mut self, tokens: usize) {
+        self.slots_per_token = 1;
+        self.slots.clear();
+        self.slots.resize(tokens, Slot { expert: 0, weight: 1.0, visit: None });
+    }
+
+    /// A token's slots, each with its index among all.
+    pub fn of(&self, token: usize) -> impl Iterator<Item = (usize, &Slot)> + Clone {
+        let first = token * self.slots_per_token;
+        (first..).zip(&self.slots[first..][..self.slots_per_token])
+    }
+
+    /// Makes visits of the slots that chose one of this rank's `own` experts.
+    pub fn stay(&mut self, own: Range<usize>, visits: &mut Visits) {
+        visits.clear(own.len());
+        for (index, slot) in self.slots.iter_mut().enumerate() {
+            if own.contains(&slot.expert) {
+                slot.visit = Some(visits.all.len());
+                visits.push(index / self.slots_per_token, slot.expert - own.start);
             }
         }
+    }
+}
+
+/// One input row's visit to one of this rank's experts.
+#[derive(Clone, Copy)]
+pub struct Visit {
+    /// Counted within the rank.
+    pub expert: usize,
+    /// The row's place among the expert's visitors.
+    pub place: usize,
+}
+
+/// The visits to one expert.
+#[derive(Clone, Default)]
+pub struct Visitors {
+    pub rows: Vec<u32>,
+    /// Indices into [`Visits::all`].
+    pub visits: Vec<u32>,
+}
+
+/// The work of a rank's experts in one layer.
+#[derive(Default)]
+pub struct Visits {
+    pub all: Vec<Visit>,
+    pub by_expert: Vec<Visitors>,
+}
+
+impl Visits {
+    pub fn clear(&mut self, experts: usize) {
+        self.all.clear();
+        self.by_expert.resize_with(experts, Visitors::default);
+        for visitors in &mut self.by_expert {
+            visitors.rows.clear();
+            visitors.visits.clear();
+        }
+    }
+
+    pub fn push(&mut self, row: usize, expert: usize) {
+        let visitors = &mut self.by_expert[expert];
+        visitors.visits.push(self.all.len() as u32);
+        self.all.push(Visit { expert, place: visitors.rows.len() });
+        visitors.rows.push(row as u32);
     }
 }

@@ -73,3 +73,19 @@ pub fn check(point: Point, rank: u32, tokens: usize) -> Result<()> {
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_entry_names_a_point_a_rank_and_perhaps_a_count_of_tokens() {
+        let fault = |point, rank, tokens| Some(Fault { point, rank, tokens });
+        assert_eq!(parse("probe-error:2"), fault(Point::ProbeError, 2, 0));
+        let between = fault(Point::BetweenDispatchAndCombine, 1, 200);
+        assert_eq!(parse("between-dispatch-and-combine:1:200"), between);
+        for malformed in ["probe-error", "probe:1", "probe-error:x", "probe-error:1:2:3"] {
+            assert_eq!(parse(malformed), None);
+        }
+    }
+}

@@ -1,12 +1,8 @@
 //! A sequence's results are the same to the bit however it is run.
 
-use baton_model::seeded::{Seeded, VOCAB};
+use baton_model::seeded::Seeded;
 
 use super::*;
-
-fn random_text(rng: &mut fastrand::Rng, len: usize) -> Vec<u32> {
-    (0..len).map(|_| rng.u32(1..VOCAB as u32)).collect()
-}
 
 #[test]
 fn results_do_not_depend_on_batch_chunking_pages_or_threads() {

@@ -1,12 +1,15 @@
 //! Tests of the back end, and through it of the forward pass and its guard.
 
+mod epochs;
+mod groups;
 mod invariance;
 mod kernels;
+mod ranks;
 mod reference;
 mod sampling;
 mod steps;
 
-use baton_model::seeded::Draft;
+use baton_model::seeded::{Draft, VOCAB};
 use baton_model::{
     Checkpoint, Chunk, Engine, Input, Limits, Page, Pick, Picked, Read, Row, Sampling, Shard, Step,
 };
@@ -20,14 +23,22 @@ const LIMITS: Limits =
 const GREEDY: Pick = Pick::Sample(Sampling::GREEDY);
 
 fn engine(draft: &Draft, cores: usize) -> Box<dyn Engine> {
+    rank(draft, Shard::ALONE, cores)
+}
+
+fn rank(draft: &Draft, shard: Shard, cores: usize) -> Box<dyn Engine> {
     let dir = tempfile::tempdir().unwrap();
     draft.write(dir.path()).unwrap();
-    let checkpoint = Checkpoint::open(dir.path(), Shard::ALONE).unwrap();
+    let checkpoint = Checkpoint::open(dir.path(), shard).unwrap();
     let machine = Machine { name: "test".into(), cores, memory: 1 << 30 };
     let cpu = Cpu::on(machine, checkpoint.config(), 1).unwrap();
     let mut engine = baton_model::load(&checkpoint, cpu, &mut |_, _| ()).unwrap();
     engine.reserve(&LIMITS).unwrap();
     engine
+}
+
+fn random_text(rng: &mut fastrand::Rng, len: usize) -> Vec<u32> {
+    (0..len).map(|_| rng.u32(1..VOCAB as u32)).collect()
 }
 
 fn run(engine: &mut dyn Engine, chunks: Vec<Chunk>) -> Vec<Picked> {

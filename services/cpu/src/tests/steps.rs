@@ -1,7 +1,7 @@
 //! What the engine accepts as a step.
 
 use baton_model::seeded::{Seeded, VOCAB};
-use baton_model::{Error, Shape};
+use baton_model::{Config, Error, Parallelism, Shape};
 
 use super::*;
 
@@ -98,4 +98,23 @@ fn loading_reports_progress_up_to_the_bytes_of_all_matrices() {
     let total = matrices.map(|tensor| tensor.bytes.len() as u64).sum();
     assert!(reports.is_sorted_by(|a, b| a.0 < b.0));
     assert_eq!((reports[0], reports[reports.len() - 1]), ((0, total), (total, total)));
+}
+
+#[test]
+fn the_config_alone_foretells_the_bytes_that_each_rank_loads() {
+    for model in Seeded::ALL {
+        let dir = tempfile::tempdir().unwrap();
+        model.write(dir.path()).unwrap();
+        let bytes = |shard| baton_model::weight_bytes(dir.path(), shard).unwrap();
+        let three = |parallelism| Shard { rank: 0, ranks: 3, parallelism }.group();
+        let routed = Config::read(dir.path()).unwrap().routing.is_some();
+        let data = three(Parallelism::Data).filter(|_| routed);
+        for shard in three(Parallelism::Tensor).chain(data).chain([Shard::ALONE]) {
+            let (checkpoint, mut loaded) = (Checkpoint::open(dir.path(), shard).unwrap(), 0);
+            let cpu = Cpu::new(checkpoint.config(), 1).unwrap();
+            baton_model::load(&checkpoint, cpu, &mut |done, _| loaded = done).unwrap();
+            assert_eq!(loaded, bytes(shard), "{model:?}, {shard:?}");
+            assert_eq!(loaded < bytes(Shard::ALONE), shard.ranks > 1);
+        }
+    }
 }
