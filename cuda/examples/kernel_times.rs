@@ -8,7 +8,7 @@ use std::path::Path;
 
 use baton_cuda::{Cuda, Timed};
 use baton_model::{
-    Checkpoint, Chunk, Engine, Input, Limits, Page, Pick, Read, Routing, Row, Sampling, Step,
+    Checkpoint, Chunk, Engine, Input, Limits, Page, Pick, Read, Routing, Row, Sampling, Shard, Step,
 };
 
 /// An H100 SXM's measured rates: reading memory, and FP8 products with block scales.
@@ -40,7 +40,7 @@ impl Bench {
     }
 
     fn run(&mut self, chunks: Vec<Chunk>) -> baton_model::Result<()> {
-        self.engine.launch(&Step { chunks })?;
+        self.engine.launch(&Step { chunks, group_tokens: 0 })?;
         self.engine.finish().map(drop)
     }
 
@@ -103,16 +103,19 @@ fn main() -> Result<(), Box<dyn Error>> {
         workloads = WORKLOADS.map(String::from).into();
     }
 
-    let checkpoint = Checkpoint::open(Path::new(&folder))?;
+    let checkpoint = Checkpoint::open(Path::new(&folder), Shard::ALONE)?;
     let config = checkpoint.config();
     let mut gpu = Cuda::new(config, 0, 1)?;
     let timings = gpu.time_kernels()?;
     let mut engine = baton_model::load(&checkpoint, gpu, &mut |_, _| ())?;
     let profile = engine.profile();
-    let pages = profile.memory.saturating_sub(engine.workspace_bytes(&profile.preferred))
+    let pages = profile.memory.saturating_sub(engine.workspace_bytes(&profile.preferred, None))
         / profile.page_bytes;
     let limits = Limits { pages: profile.preferred.pages.min(pages as u32), ..profile.preferred };
     engine.reserve(&limits)?;
+    let tactics = engine.tune()?;
+    eprintln!("tactics {tactics:?}");
+    engine.set_tactics(&tactics)?;
     let (page_tokens, vocab) = (profile.page_tokens, config.vocab as u32);
     let mut bench = Bench { engine, limits, page_tokens, vocab, filled: Vec::new() };
 

@@ -1,14 +1,14 @@
 // Attention for tokens that are alone in their chunks, with their rotation and cache write.
 //
-// A block takes one split for one KV head, whose query heads are the rows of its products. Each
+// A block takes one split for one KV head, whose query heads are the columns of its products. Each
 // warp takes 16 keys of every page. Pages are fetched before the token's own key exists, so the
 // block that holds the last page puts that key in. merge.cu joins the splits.
 #include "rotary.cuh"
 #include "step.cuh"
 
 constexpr int WARPS = 4, THREADS = WARPS * 32, WARP_KEYS = PAGE_TOKENS / WARPS, AT_ONCE = THREADS / HEAD_LANES;
-constexpr int HALVES = div_ceil(GROUP, 8);  // of a product's 16 rows that are in use
-constexpr float EXPONENT = ATTENTION_SCALE * LOG2_E;
+constexpr int HALVES = div_ceil(GROUP, 8);  // of eight query heads each
+constexpr int STAGE = PAGE_HEAD_BYTES / SHRINK;
 
 struct Arguments : Launch {
     Rotary rotary;
@@ -16,6 +16,7 @@ struct Arguments : Launch {
     u8* cache;
     float* means;   // of the values, for each split and head
     float* masses;  // their total weights, as powers of two
+    Operand output;  // for tokens that are not split
     const u8* next_cache;  // of the next layer
     int stages;
     int pages_ahead;
@@ -29,48 +30,51 @@ struct Shared {
     float reference[WARPS][GROUP], total[WARPS][GROUP];
 };
 
-// One warp's attention so far. Lane l has query heads l / 4 and 8 further.
+// One warp's attention so far. Of each eight query heads, lane l has 2 (l % 4) and the next.
 struct Attention {
-    u32 queries[HEAD_DIM / 16][4];
-    float sum[HEAD_DIM / 8][4] = {};
-    float reference[2] = {MINUS_INFINITY, MINUS_INFINITY}, total[2] = {};
+    u32 queries[HALVES][HEAD_DIM / 16][2];
+    float sum[HALVES][HEAD_DIM / 16][4] = {}, reference[HALVES][2], total[HALVES][2] = {};
 
     DEVICE Attention(const Shared& shared) {
-        UNROLL for (int k = 0; k < HEAD_DIM / 16; k++)
-            UNROLL for (int i = 0; i < 4; i++) {
-                int head = threadIdx.x % 32 / 4 + i % 2 * 8;
-                queries[k][i] = i % 2 < HALVES ? ((const u32*)&shared.queries[head][2 * k + i / 2])[threadIdx.x % 4] : 0;
-            }
+        UNROLL for (int h = 0; h < HALVES; h++) {
+            reference[h][0] = reference[h][1] = MINUS_INFINITY;
+            UNROLL for (int piece = 0; piece < HEAD_LANES; piece++)
+                queries[h][piece / 2][piece % 2] = ((const u32*)&shared.queries[8 * h + threadIdx.x % 32 / 4][piece])[threadIdx.x % 4];
+        }
+    }
+
+    DEVICE void raise_reference(int h, const float (&scores)[4]) {
+        UNROLL for (int i = 0; i < 2; i++) {
+            float next = fmaxf(reference[h][i], max_over<8, 4>(fmaxf(scores[i], scores[i + 2])));
+            float correction = power_of_two(reference[h][i] - next);
+            reference[h][i] = next, total[h][i] *= correction;
+            UNROLL for (int n = 0; n < HEAD_DIM / 16; n++) sum[h][n][i] *= correction, sum[h][n][i + 2] *= correction;
+        }
     }
 
     // Takes in the first `keys` of the warp's lines of a page.
     DEVICE void add(u32 page, int keys) {
         int lane = threadIdx.x % 32, line = threadIdx.x / 32 * WARP_KEYS + lane % 16;
-        float scores[2][4] = {};
+        float parts[HALVES][2][4] = {};
+        u32 values[HEAD_DIM / 16][4];
         UNROLL for (int k = 0; k < HEAD_DIM / 16; k++) {
             u32 key[4];
             load_matrices(key, page + key_offset(line, 2 * k + lane / 16));
-            mma_bf16(scores[0], queries[k], key[0], key[2]);
-            mma_bf16(scores[1], queries[k], key[1], key[3]);
+            UNROLL for (int h = 0; h < HALVES; h++) mma_bf16(parts[h][k % 2], key, queries[h][k][0], queries[h][k][1]);
         }
-        u32 weights[4] = {};
+        UNROLL for (int n = 0; n < HEAD_DIM / 16; n++) load_matrices_transposed(values[n], page + VALUES + key_offset(line, 2 * n + lane / 16));
         UNROLL for (int h = 0; h < HALVES; h++) {
-            float score[4];
-            UNROLL for (int i = 0; i < 4; i++)
-                score[i] = i / 2 * 8 + lane % 4 * 2 + i % 2 < keys ? scores[i / 2][2 * h + i % 2] * EXPONENT : MINUS_INFINITY;
-            float next = fmaxf(reference[h], max_over<4>(fmaxf(fmaxf(score[0], score[1]), fmaxf(score[2], score[3]))));
-            float correction = power_of_two(reference[h] - next);
-            reference[h] = next;
-            total[h] *= correction;
-            UNROLL for (int i = 0; i < 4; i++) total[h] += score[i] = power_of_two(score[i] - next);
-            weights[h] = pack_bf16(score[0], score[1]), weights[h + 2] = pack_bf16(score[2], score[3]);
-            UNROLL for (int n = 0; n < HEAD_DIM / 8; n++) sum[n][2 * h] *= correction, sum[n][2 * h + 1] *= correction;
-        }
-        UNROLL for (int n = 0; n < HEAD_DIM / 16; n++) {
-            u32 value[4];
-            load_matrices_transposed(value, page + VALUES + key_offset(line, 2 * n + lane / 16));
-            mma_bf16(sum[2 * n], weights, value[0], value[1]);
-            mma_bf16(sum[2 * n + 1], weights, value[2], value[3]);
+            float scores[4];
+            bool rises = false;
+            UNROLL for (int i = 0; i < 4; i++) {
+                scores[i] = lane / 4 + i / 2 * 8 < keys ? (parts[h][0][i] + parts[h][1][i]) * EXPONENT : MINUS_INFINITY;
+                rises |= scores[i] > reference[h][i % 2] + HEADROOM;
+            }
+            if (__any_sync(ALL_LANES, rises)) raise_reference(h, scores);
+            UNROLL for (int i = 0; i < 4; i++) total[h][i % 2] += scores[i] = power_of_two(scores[i] - reference[h][i % 2]);
+            u32 first = transposed(pack_bf16(scores[0], scores[1])), second = transposed(pack_bf16(scores[2], scores[3]));
+            UNROLL for (int n = 0; n < HEAD_DIM / 16; n++)
+                mma_bf16(sum[h][n], {values[n][0], values[n][2], values[n][1], values[n][3]}, first, second);
         }
     }
 };
@@ -95,13 +99,22 @@ DEVICE void prepare(const Arguments& a, Shared& shared, const Rotation& rotation
     __syncthreads();
 }
 
+// Copies the warp's lines of an FP8 page to their places in a bf16 one.
+DEVICE void widen(const u8* narrow, u8* wide) {
+    auto offset = [](int i) { return i / 4 * BLOCK + threadIdx.x / 32 * WARP_KEYS * LINE + (i % 4 * 32 + threadIdx.x % 32) * 16; };
+    uint2 pieces[8 * HEAD_BLOCKS];
+    UNROLL for (int i = 0; i < 8 * HEAD_BLOCKS; i++) pieces[i] = *(const uint2*)(narrow + offset(i) / 2);
+    UNROLL for (int i = 0; i < 8 * HEAD_BLOCKS; i++) *(uint4*)(wide + offset(i)) = fp8_to_bf16(pieces[i]);
+    __syncwarp();
+}
+
 // Puts the token's key and value in its page, cached and staged, and clears the values that the
 // warp would weigh by zero.
-DEVICE void insert(const Shared& shared, u8* cached, u8* staged, int line) {
+DEVICE void insert(const Arguments& a, const Shared& shared, u64 page, u8* staged, int line) {
     int part = threadIdx.x % 32 / HEAD_LANES, piece = threadIdx.x % HEAD_LANES;
     if (part < 2) {
         int offset = part * VALUES + key_offset(line, piece);
-        *(uint4*)(cached + offset) = *(uint4*)(staged + offset) = shared.own[part][piece];
+        store_cached(a.cache, page + offset, *(uint4*)(staged + offset) = shared.own[part][piece]);
     }
     for (int rest = line + 1 + part; rest <= (line | (WARP_KEYS - 1)); rest += 32 / HEAD_LANES)
         *(uint4*)(staged + VALUES + key_offset(rest, piece)) = {};
@@ -109,21 +122,20 @@ DEVICE void insert(const Shared& shared, u8* cached, u8* staged, int line) {
 }
 
 // Joins the warps' results, through the stages' memory.
-DEVICE void store(const Arguments& a, Shared& shared, const Attention& attention, u64 first_head) {
+DEVICE void store(const Arguments& a, Shared& shared, const Attention& attention, const Split& split, int kv_head, bool whole) {
     auto sums = (float(*)[GROUP][HEAD_DIM + 4])dynamic_shared();
     int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-    UNROLL for (int h = 0; h < HALVES; h++) {
-        int head = lane / 4 + 8 * h;
-        float total = sum_over<4>(attention.total[h]);
+    UNROLL for (int i = 0; i < 2 * HALVES; i++) {
+        int h = i / 2, head = 8 * h + lane % 4 * 2 + i % 2;
+        float total = sum_over<8, 4>(attention.total[h][i % 2]), *own = sums[warp][head] + interleaved(lane / 4);
         if (head >= GROUP) continue;
-        if (lane % 4 == 0) shared.reference[warp][head] = attention.reference[h], shared.total[warp][head] = total;
-        UNROLL for (int n = 0; n < HEAD_DIM / 8; n += 2)
-            *(float4*)&sums[warp][head][interleaved(8 * n + lane % 4 * 2)] = {
-                attention.sum[n][2 * h], attention.sum[n][2 * h + 1], attention.sum[n + 1][2 * h], attention.sum[n + 1][2 * h + 1]};
+        if (lane < 4) shared.reference[warp][head] = attention.reference[h][i % 2], shared.total[warp][head] = total;
+        UNROLL for (int piece = 0; piece < HEAD_LANES; piece++) own[interleaved(8 * piece)] = attention.sum[h][piece / 2][piece % 2 * 2 + i % 2];
     }
     __syncthreads();
     int piece = threadIdx.x % HEAD_LANES;
-    for (int head = threadIdx.x / HEAD_LANES; head < GROUP; head += AT_ONCE) {
+    UNROLL for (int first = 0; first < GROUP; first += AT_ONCE) {
+        int head = min(first + threadIdx.x / HEAD_LANES, GROUP - 1);
         float reference = MINUS_INFINITY, total = 0;
         Eight sum = {};
         UNROLL for (int w = 0; w < WARPS; w++) reference = fmaxf(reference, shared.reference[w][head]);
@@ -133,8 +145,15 @@ DEVICE void store(const Arguments& a, Shared& shared, const Attention& attention
             total += share * shared.total[w][head];
             UNROLL for (int i = 0; i < 8; i++) sum.at[i] += share * part.at[i];
         }
-        ((Eight*)a.means)[(first_head + head) * HEAD_LANES + piece] = sum.times(reciprocal(total));
-        if (piece == 0) a.masses[first_head + head] = reference + __log2f(total);
+        sum = sum.times(reciprocal(total));
+        // Threads past the last head repeat it, as a whole warp must quantise.
+        head += kv_head * GROUP;
+        if (HEAD_IS_SPAN && whole) {
+            a.output.store(split.token, head * HEAD_LANES + piece, QUERY_WIDTH, sum);
+        } else {
+            ((Eight*)a.means)[((u64)split.index * HEADS + head) * HEAD_LANES + piece] = sum;
+            if (piece == 0) a.masses[split.index * HEADS + head] = reference + __log2f(total);
+        }
     }
 }
 
@@ -148,42 +167,45 @@ KERNEL __launch_bounds__(THREADS) decode(ARGUMENTS a) {
     }
     Split split = a.step->split[index];
     const int* pages = a.step->page + split.first_page;
-    auto fetch = [&](int page, int slot) {
-        shared.landed[slot].expect(PAGE_HEAD_BYTES);
-        copy_bulk(shared_address(dynamic_shared()) + slot * PAGE_HEAD_BYTES, a.cache + page_offset(page, kv_head),
-                  PAGE_HEAD_BYTES, shared.landed[slot], read_once());
+    int keys = split.position + 1 - split.first_key;
+    auto fetch = [&](int index, int page, int slot) {
+        int bytes = min(PAGE_TOKENS, keys - index * PAGE_TOKENS) * (LINE / SHRINK);
+        u32 to = shared_address(dynamic_shared()) + slot * STAGE;
+        const u8* from = a.cache + page_offset(page, kv_head) / SHRINK;
+        shared.landed[slot].expect(2 * HEAD_BLOCKS * bytes);
+        if (bytes == BLOCK / SHRINK) return copy_bulk(to, from, STAGE, shared.landed[slot], read_once());
+        UNROLL for (int at = 0; at < STAGE; at += BLOCK / SHRINK) copy_bulk(to + at, from + at, bytes, shared.landed[slot], read_once());
     };
     if (threadIdx.x < min(a.stages, split.pages)) {
         shared.landed[threadIdx.x].init(1), publish_barriers();
-        fetch(pages[threadIdx.x], threadIdx.x);
+        fetch(threadIdx.x, pages[threadIdx.x], threadIdx.x);
     }
-    u8* last_page = a.cache + page_offset(pages[split.pages - 1], kv_head);
-    int keys = split.position + 1 - split.first_key;
+    u64 last_page = page_offset(pages[split.pages - 1], kv_head);
     Rotation rotation(a.rotary, split.position);
     if (!a.beside_prefill) a.await_inputs();
-    prepare(a, shared, rotation, split.token, kv_head, keys <= split.pages * PAGE_TOKENS);
+    bool holds_token = keys <= split.pages * PAGE_TOKENS;
+    prepare(a, shared, rotation, split.token, kv_head, holds_token);
 
     Attention attention(shared);
     Ring ring;
-    keys -= warp_index() * WARP_KEYS;
-    for (int page = 0; page < split.pages; page++, keys -= PAGE_TOKENS, ring.advance(a.stages)) {
+    int own = keys - warp_index() * WARP_KEYS;
+    for (int page = 0; page < split.pages; page++, own -= PAGE_TOKENS, ring.advance(a.stages)) {
         bool refills = threadIdx.x == 0 && page + a.stages < split.pages;
         int next = refills ? pages[page + a.stages] : 0;
-        u8* staged = dynamic_shared() + ring.slot * PAGE_HEAD_BYTES;
+        u8* staged = dynamic_shared() + ring.slot * STAGE;
         shared.landed[ring.slot].wait(ring.lap);
-        if (keys > 0 && keys <= WARP_KEYS) insert(shared, last_page, staged, split.position % PAGE_TOKENS);
-        if (keys > 0) attention.add(shared_address(staged), keys);
+        if (FP8_CACHE) {
+            widen(staged, dynamic_shared() + a.stages * STAGE);
+            staged = dynamic_shared() + a.stages * STAGE;
+        }
+        if (own > 0 && own <= WARP_KEYS) insert(a, shared, last_page, staged, split.position % PAGE_TOKENS);
+        if (own > 0) attention.add(shared_address(staged), own);
         __syncthreads();
-        if (refills) fetch(next, ring.slot);
+        if (refills) fetch(page + a.stages, next, ring.slot);
     }
     // Memory is about to fall idle. Of the next layer's pages, the ring will take the first in good time.
-    if (int page = a.stages + threadIdx.x; threadIdx.x < a.pages_ahead && page < split.pages)
-#ifdef LAST
-        { u64 policy; asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
-        asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(a.next_cache + page_offset(pages[page], kv_head)), "r"(PAGE_HEAD_BYTES), "l"(policy) : "memory"); }
-#else
-        prefetch(a.next_cache + page_offset(pages[page], kv_head), PAGE_HEAD_BYTES);
-#endif
-    store(a, shared, attention, (u64)index * HEADS + kv_head * GROUP);
+    if (int page = a.stages + threadIdx.x; threadIdx.x < a.pages_ahead && a.stages + a.pages_ahead < split.pages)
+        prefetch(a.next_cache + page_offset(pages[page], kv_head) / SHRINK, STAGE);
+    store(a, shared, attention, split, kv_head, holds_token && split.first_key == 0);
     if (a.beside_prefill && blockIdx.x == 0) a.await_inputs();
 }

@@ -1,6 +1,7 @@
 // Picking a token's experts, and the lists by which a grouped product finds its rows.
 #pragma once
 #include "numbers.cuh"
+#include "step.cuh"
 
 constexpr int LOGITS_PER_LANE = div_ceil(EXPERTS, 32), ROUTER_WIDTH = div_ceil(EXPERTS, 64) * 64;
 
@@ -13,16 +14,31 @@ struct alignas(8) Assignment {
     float weight;
 };
 
-struct Lists {
-    int* counts;
-    Assignment* entries;
-    u64 capacity;  // of each expert's list
-};
-
-struct Choice {
+struct alignas(8) Choice {
     int expert;
     float weight;
 };
+
+// One list for each of this rank's experts. Its order varies from run to run, but a row's product
+// does not depend on its place.
+struct Lists {
+    int* counts;
+    Assignment* entries;
+    u64 capacity;
+
+    // Lane s brings the row's choice for slot s. Returns a bit for each slot whose expert is here.
+    DEVICE u32 add(u32 row, Choice choice) const {
+        u32 slot = threadIdx.x % 32, expert = choice.expert - FIRST_EXPERT;
+        bool here = slot < TOP_K && expert < LOCAL_EXPERTS;
+        if (here) entries[expert * capacity + atomicAdd(counts + expert * COUNTER_STRIDE, 1)] = {int(row * TOP_K + slot), choice.weight};
+        return __ballot_sync(ALL_LANES, here);
+    }
+};
+
+// One block calls it.
+DEVICE void clear_counts(int* counts) {
+    for (int expert = threadIdx.x; expert < LOCAL_EXPERTS; expert += blockDim.x) counts[expert * COUNTER_STRIDE] = 0;
+}
 
 // Lane l brings the logits of experts l, l + 32, ...; lane s < TOP_K leaves with slot s. A logit's
 // lowest bits give way to its expert's index, so the experts are distinct whatever the logits hold.
@@ -47,3 +63,21 @@ DEVICE Choice choose_experts(const float (&logits)[LOGITS_PER_LANE]) {
     if (!NORMALIZE_ROUTING) UNROLL for (int i = 0; i < LOGITS_PER_LANE; i++) total += mass(keys[i]);
     return {int(~mine & INDEX), __fdividef(weight, sum_over<32>(total))};
 }
+
+// The router's product, as gemm.cu leaves it.
+struct Router {
+    const float* logits;  // `parts` partial sums a token
+    int parts;
+    int final_layer;  // where only the tokens that are read matter
+
+    DEVICE bool wants(const Step* step, int token) const { return token < step->tokens && (!final_layer || step->token[token].is_read); }
+
+    // A whole warp calls it.
+    DEVICE Choice choose(u64 token) const {
+        float sums[LOGITS_PER_LANE] = {};
+        const float* first = logits + token * parts * ROUTER_WIDTH + threadIdx.x % 32;
+        UNROLL for (int part = 0; part < MAX_PARTS; part++)
+            UNROLL for (int i = 0; i < LOGITS_PER_LANE; i++) sums[i] += part < parts ? first[part * ROUTER_WIDTH + 32 * i] : 0.0f;
+        return choose_experts(sums);
+    }
+};

@@ -13,9 +13,8 @@ enum Sink { STORE_BF16, STORE_F32, GATE };
 
 // The experts' first product picks its rows out of the tokens'. It leaves them in whole tiles.
 constexpr bool GATHERS = ROUTED && SINK == GATE;
-#ifndef WPACE
-#define WPACE 75
-#define WMOST 64
+#ifndef PAIRS
+#define PAIRS 1
 #endif
 
 struct Arguments : Launch {
@@ -27,6 +26,7 @@ struct Arguments : Launch {
     int columns;  // of the output
     int parts;    // the depth is split in so many, and a row's partial sums are stored as rows
     int by_reads;
+    int band;     // tiles are numbered down so many row tiles before they go across
     int stage_rows;  // 64 will do if there are no more
     int warms_up;  // nearly every expert will have rows
 };
@@ -54,7 +54,7 @@ struct Pipeline {
     Barrier full[STAGES], empty[STAGES];
     alignas(16) float input_scales[STAGES][TILE_ROWS];
     alignas(16) float weight_scales[STAGES][4];
-    Tiles<ROUTED ? EXPERTS : 1> tiles;
+    Tiles<ROUTED ? LOCAL_EXPERTS : 1> tiles;
 
     DEVICE u32 columns_in(int slot) const { return shared_address(dynamic_shared()) + slot * WIDTH * LINE; }
     DEVICE u32 rows_in(const Arguments& a, int slot) const { return columns_in(STAGES) + slot * a.stage_rows * LINE; }
@@ -74,7 +74,7 @@ struct Pipeline {
 
     DEVICE void load_weights(const Arguments& a) {
         Ring next;
-        tiles.deal(div_ceil(a.columns, OUTPUT_WIDTH), ROUTED ? 1 : a.parts, a.depth, a.tiles_taken, [&](const Work& work) {
+        tiles.deal(div_ceil(a.columns, OUTPUT_WIDTH), ROUTED ? 1 : a.parts, a.depth, a.band, a.tiles_taken, [&](const Work& work) {
             const u8* first = a.weights.blocks + first_block(a, work, 0) * BLOCK;
             u64 policy = work.shares_weights ? read_again() : read_once();
             int rest = work.end_block - work.first_block - STAGES;
@@ -139,28 +139,52 @@ struct Pipeline {
         if (threadIdx.x % 32 == 0) empty[slot].arrive();
     }
 
-    DEVICE void add_block(const Arguments& a, float (&sum)[HALVES][SUMS], int slot, int warpgroup) {
-        u64 rows = describe(rows_in(a, slot) + warpgroup * BLOCK), columns = describe(columns_in(slot));
-        auto products = [&](float(&into)[SUMS], int half, bool add) {
-            begin_products();
-            UNROLL for (int k = 0; k < 4; k++)
-                multiply<FP8>(into, rows + 2 * k, columns + half * (2 * BLOCK >> 4) + 2 * k, add || k);
-        };
-        if constexpr (FP8) {
-            float row_scale[2] = {input_scales[slot][product_row()], input_scales[slot][product_row() + 8]};
-            float panel_scale[PANELS], part[SUMS];
-            UNROLL for (int panel = 0; panel < PANELS; panel++) panel_scale[panel] = weight_scales[slot][panel];
-            UNROLL for (int half = 0; half < HALVES; half++) {
-                products(part, half, false);
-                await_products(part);
-                if (half == HALVES - 1) release(slot);
-                UNROLL for (int i = 0; i < SUMS; i++)
-                    sum[half][i] += part[i] * (row_scale[i / 2 % 2] * panel_scale[2 * half + i / 32]);
+    // Starts one half's products for the block in `slot`.
+    DEVICE void start(const Arguments& a, float (&into)[SUMS], int slot, int half, int warpgroup) {
+        u64 rows = describe(rows_in(a, slot) + warpgroup * BLOCK), columns = describe(columns_in(slot) + half * 2 * BLOCK);
+        begin_products();
+        UNROLL for (int k = 0; k < 4; k++) multiply<FP8>(into, rows + 2 * k, columns + 2 * k, !FP8 || k);
+        commit_products();
+    }
+
+    // Scales what `start` made of FP8 and adds it, once no more than PENDING later starts are running.
+    template <int PENDING>
+    DEVICE void add_scaled(float (&sum)[SUMS], float (&part)[SUMS], int slot, int half) {
+        float scale[SUMS / 16];
+        UNROLL for (int i = 0; i < SUMS / 16; i++) scale[i] = input_scales[slot][product_row() + i % 2 * 8] * weight_scales[slot][2 * half + i / 2];
+        await_products<PENDING>(part);
+        if (half == HALVES - 1) release(slot);
+        UNROLL for (int i = 0; i < SUMS; i++) sum[i] += part[i] * scale[i / 32 * 2 + i / 2 % 2];
+    }
+
+    DEVICE int next_full(Ring& ring) {
+        int slot = ring.slot;
+        full[slot].wait(ring.lap);
+        ring.advance(STAGES);
+        return slot;
+    }
+
+    DEVICE void add_blocks(const Arguments& a, float (&sum)[HALVES][SUMS], Ring& ring, int blocks, int warpgroup) {
+        float part[SUMS];
+        // A narrow tile has the registers to multiply one block while it adds the one before.
+        if constexpr (FP8 && HALVES == 1 && PAIRS) {
+            ROLLED for (; blocks >= 2; blocks -= 2) {
+                float other[SUMS];
+                int first = next_full(ring), second = next_full(ring);
+                start(a, part, first, 0, warpgroup), start(a, other, second, 0, warpgroup);
+                add_scaled<1>(sum[0], part, first, 0), add_scaled<0>(sum[0], other, second, 0);
             }
-        } else {
-            UNROLL for (int half = 0; half < HALVES; half++) products(sum[half], half, true);
-            UNROLL for (int half = 0; half < HALVES; half++) await_products(sum[half]);
-            release(slot);
+        }
+        ROLLED for (; blocks; blocks--) {
+            int slot = next_full(ring);
+            UNROLL for (int half = 0; half < HALVES; half++) {
+                start(a, FP8 ? part : sum[half], slot, half, warpgroup);
+                if (FP8) add_scaled<0>(sum[half], part, slot, half);
+            }
+            if (!FP8) {
+                UNROLL for (int half = 0; half < HALVES; half++) await_products(sum[half]);
+                release(slot);
+            }
         }
     }
 
@@ -189,15 +213,12 @@ struct Pipeline {
         tiles.each([&](const Work& work) {
             int blocks = work.end_block - work.first_block;
             if (warpgroup * 64 >= __shfl_sync(ALL_LANES, work.rows, 0)) {
-                for (; blocks; blocks--, ring.advance(STAGES)) full[ring.slot].wait(ring.lap), release(ring.slot);
+                for (; blocks; blocks--) release(next_full(ring));
                 return;
             }
             Assignment to[2] = {assignment(a, work, product_row()), assignment(a, work, product_row() + 8)};
             float sum[HALVES][SUMS] = {};
-            ROLLED for (; blocks; blocks--, ring.advance(STAGES)) {
-                full[ring.slot].wait(ring.lap);
-                add_block(a, sum, ring.slot, warpgroup);
-            }
+            add_blocks(a, sum, ring, blocks, warpgroup);
             store(a, work, sum, to);
         });
     }
@@ -206,13 +227,13 @@ struct Pipeline {
 // Memory is idle while the experts are being chosen, so a block asks L2 for the tile that it will
 // take first if all are. It asks slowly, as a long queue would hold up the choosing.
 DEVICE void warm_up(const Arguments& a, const volatile bool& chosen) {
-    constexpr int PANELS = 4, MOST = WMOST;
-    u32 across = div_ceil(a.columns, 128), expert = blockIdx.x / (BAND * across) * BAND + blockIdx.x % BAND;
-    if (expert >= EXPERTS) return;
-    const u8* tile = a.weights.blocks + (expert * a.weights.panels + blockIdx.x / BAND % across * PANELS) * a.depth * BLOCK;
+    constexpr int PANELS = 4, MOST = 64, PAUSE_CYCLES = 150;
+    u32 across = div_ceil(a.columns, 128), expert = blockIdx.x / (a.band * across) * a.band + blockIdx.x % a.band;
+    if (expert >= LOCAL_EXPERTS) return;
+    const u8* tile = a.weights.blocks + (expert * a.weights.panels + blockIdx.x / a.band % across * PANELS) * a.depth * BLOCK;
     for (int i = 0; i < min(MOST, PANELS * a.depth) && !chosen; i++) {
         prefetch(tile + (u64)(i % PANELS * a.depth + i / PANELS) * BLOCK, BLOCK);
-        for (u32 begun = clock(); (u32)clock() - begun < 2 * WPACE && !chosen;) __nanosleep(50);
+        for (u32 begun = clock(); (u32)clock() - begun < PAUSE_CYCLES && !chosen;) __nanosleep(50);
     }
 }
 
@@ -240,11 +261,11 @@ DEVICE void gemm(const Arguments& a) {
     __syncthreads();
 
     if (warp < MULTIPLIERS / 32) {
-        if (WIDTH == 256) take_registers<224>();
+        if (WIDTH > 64) take_registers<224>();
         if (!GATHERS) a.await_inputs();
         pipeline.multiply_tiles(a, warp / 4);
     } else {
-        if (WIDTH == 256) give_up_registers<56>();
+        if (WIDTH > 64) give_up_registers<56>();
         if (warp % 4 == 0) return pipeline.load_weights(a);
         a.await_inputs();
         if (warp % 4 == 1 && (FP8 || !GATHERS)) pipeline.load_inputs(a);
@@ -253,7 +274,7 @@ DEVICE void gemm(const Arguments& a) {
 }
 
 KERNEL __launch_bounds__(THREADS, 1) gemm_256(ARGUMENTS a) { gemm<256, 4>(a); }
-#if !ROUTED && SINK != 2
+#if SINK != 2  // the tile of a GATE is one scale's worth of gate and of up
 KERNEL __launch_bounds__(THREADS, 1) gemm_128(ARGUMENTS a) { gemm<128, 6>(a); }
 KERNEL __launch_bounds__(THREADS, 1) gemm_64(ARGUMENTS a) { gemm<64, 7>(a); }
 #endif

@@ -1,4 +1,4 @@
-// Joins the splits of each lone token into a row for the output projection. One warp for each 128
+// Joins the splits of each lone token, unless decode.cu left it whole, into a row for the output projection. One warp for each 128
 // channels, which share an FP8 scale.
 #include "layout.cuh"
 #include "step.cuh"
@@ -20,7 +20,7 @@ DEVICE void merge(const Arguments& a) {
     bool real = row < a.step->tokens && quad < QUERY_WIDTH / 4;
     Token token = real ? a.step->token[row] : Token{};
     a.await_inputs();
-    if (!real || !(token.splits || a.unquantised.values)) return;
+    if (!real || (token.splits ? token.splits == 1 && HEAD_IS_SPAN : !a.unquantised.values)) return;
 
     float4 sum = token.splits ? float4{} : unpack_bf16(a.unquantised.at<uint2>(row, quad * 8, QUERY_WIDTH / 64));
     float reference = MINUS_INFINITY, total = token.splits ? 0 : 1;
@@ -55,5 +55,5 @@ DEVICE void merge(const Arguments& a) {
 }
 
 // For few tokens with many splits each, and the reverse.
-KERNEL merge_deep(ARGUMENTS a) { merge<18>(a); }
-KERNEL merge_wide(ARGUMENTS a) { merge<3>(a); }
+KERNEL merge_deep(ARGUMENTS a) { merge<17>(a); }
+KERNEL merge_wide(ARGUMENTS a) { merge<5>(a); }

@@ -1,32 +1,18 @@
 // Adds the last block's output to the residual stream, then norms and quantises it. One block a row.
 #include "experts.cuh"
 #include "layout.cuh"
-#include "step.cuh"
+#include "parts.cuh"
 
-constexpr int THREADS = 256, PIECES = HIDDEN / 8, ROUNDS = div_ceil(PIECES, THREADS), IN_FLIGHT = 8;
+constexpr int THREADS = 256, ROUNDS = div_ceil(PIECES, THREADS);
 
 struct Arguments : Launch {
     Eight* residual;
-    const uint4* parts;   // bf16 rows to add, `part_count` a token: experts' outputs or partial sums
+    Parts parts;
     const Eight* weight;  // null to add and no more
     Operand plain, quantised;  // the result in bf16 and in FP8, each if wanted
     int* counts;          // if experts come next, their counters to clear
-    int part_count;
     int by_reads;  // rows are the step's reads, and the stream is left as it was
 };
-
-DEVICE void add_parts(Eight& x, const uint4* first, int count) {
-    for (int done = 0; done < count; done += IN_FLIGHT) {
-        uint4 parts[IN_FLIGHT];
-        UNROLL for (int p = 0; p < IN_FLIGHT; p++)
-            if (done + p < count) parts[p] = __ldcs(first + (done + p) * PIECES);
-        UNROLL for (int p = 0; p < IN_FLIGHT; p++) {
-            if (done + p >= count) break;
-            Eight part = Eight::from_bf16(parts[p]);
-            UNROLL for (int i = 0; i < 8; i++) x.at[i] += RESIDUAL_SCALE * part.at[i];
-        }
-    }
-}
 
 KERNEL __launch_bounds__(THREADS, ROUNDS == 1 ? 4 : 2) norm_rows(ARGUMENTS a) {
     __shared__ float warp_squares[THREADS / 32];
@@ -36,20 +22,21 @@ KERNEL __launch_bounds__(THREADS, ROUNDS == 1 ? 4 : 2) norm_rows(ARGUMENTS a) {
     u64 token = real && a.by_reads ? a.step->read[row].token : row;
     if (a.weight && row == 0 && threadIdx.x == 0) prefetch(a.weight, HIDDEN * 4);
     a.await_inputs();
-    if (a.counts && row == 0)
-        for (int expert = threadIdx.x; expert < EXPERTS; expert += THREADS) a.counts[expert * COUNTER_STRIDE] = 0;
+    if (a.counts && row == 0) clear_counts(a.counts);
     if (!real) return;
 
     Eight x[ROUNDS] = {}, weight[ROUNDS] = {};
     float squares = 0;
+    u32 parts = a.parts.of(token);
     UNROLL for (int round = 0; round < ROUNDS; round++) {
         int piece = round * THREADS + threadIdx.x;
         if (piece >= PIECES) break;
         x[round] = a.residual[token * PIECES + piece];
-        if (a.weight) weight[round] = a.weight[piece];
-        add_parts(x[round], a.parts + token * a.part_count * PIECES + piece, a.part_count);
-        if (a.part_count && !a.by_reads) a.residual[token * PIECES + piece] = x[round];
+        Eight added = a.parts.sum(token, parts, piece);
+        UNROLL for (int i = 0; i < 8; i++) x[round].at[i] += RESIDUAL_SCALE * added.at[i];
+        if (parts && !a.by_reads) a.residual[token * PIECES + piece] = x[round];
         squares += x[round].squares();
+        if (a.weight) weight[round] = a.weight[piece];
     }
     if (!a.weight) return;
 

@@ -31,6 +31,16 @@ DEVICE void widen_fp8(u32 packed, u32& low, u32& high) {
         : "=r"(low), "=r"(high)
         : "r"(packed));
 }
+// Eight FP8 values as bf16. Each one's bits move into place, and a product mends the exponent's bias.
+DEVICE uint4 fp8_to_bf16(uint2 packed) {
+    auto pair = [](u32 word, u32 bytes) {
+        u32 bits = __byte_perm(word, 0, bytes);
+        bits = (bits & 0x80008000) | (bits >> 4 & 0x07f007f0);
+        asm("mul.bf16x2 %0, %0, %1;" : "+r"(bits) : "r"(0x7b807b80));
+        return bits;
+    };
+    return {pair(packed.x, 0x1404), pair(packed.x, 0x3424), pair(packed.y, 0x1404), pair(packed.y, 0x3424)};
+}
 DEVICE float low_bf16(u32 packed) { return __uint_as_float(packed << 16); }
 DEVICE float high_bf16(u32 packed) { return __uint_as_float(packed & 0xffff0000); }
 DEVICE float4 unpack_bf16(uint2 packed) {
@@ -80,18 +90,22 @@ DEVICE float silu(float x) {
     return fmaf(half, tanh, half);
 }
 
+// Attention turns scores into powers of two by this factor. A row keeps its reference score until one
+// passes it by HEADROOM, which spares most rescaling and costs no precision in floating point.
+constexpr float EXPONENT = ATTENTION_SCALE * LOG2_E, HEADROOM = 8;
+
 // Maps floats to integers of the same order, and back.
 DEVICE u32 to_rank(float x) { return __float_as_uint(x) ^ (__float_as_int(x) >> 31 | 0x80000000); }
 DEVICE float from_rank(u32 rank) { return __uint_as_float(rank ^ (~(int)rank >> 31 | 0x80000000)); }
 
-template <int LANES>
+template <int LANES, int STRIDE = 1>
 DEVICE float sum_over(float x) {
-    UNROLL for (int gap = LANES / 2; gap; gap /= 2) x += __shfl_xor_sync(ALL_LANES, x, gap);
+    UNROLL for (int gap = LANES / 2 * STRIDE; gap >= STRIDE; gap /= 2) x += __shfl_xor_sync(ALL_LANES, x, gap);
     return x;
 }
-template <int LANES>
+template <int LANES, int STRIDE = 1>
 DEVICE float max_over(float x) {
-    UNROLL for (int gap = LANES / 2; gap; gap /= 2) x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, gap));
+    UNROLL for (int gap = LANES / 2 * STRIDE; gap >= STRIDE; gap /= 2) x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, gap));
     return x;
 }
 DEVICE float largest_in_warp(float4 x) {

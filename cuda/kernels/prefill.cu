@@ -9,11 +9,6 @@
 
 constexpr int ROWS = 192, KEYS = 128, STAGES = 5, MULTIPLIERS = 384, THREADS = 512;
 constexpr int SLAB = 128 * LINE, BUFFER = HEAD_BLOCKS * SLAB;
-constexpr float EXPONENT = ATTENTION_SCALE * LOG2_E;
-
-// A row keeps its reference score until one passes it by so many powers of two. That spares most
-// rescaling, and costs no precision in floating point.
-constexpr float HEADROOM = 8;
 
 struct Arguments : Launch {
     Rotary rotary;
@@ -138,6 +133,7 @@ DEVICE void attend(const Arguments& a, Shared& shared, int warpgroup) {
         shared.full[ring.slot].wait(ring.lap);
         begin_products();
         issue(stage(ring.slot));
+        commit_products();
         await_products(result);
         if (threadIdx.x % 32 == 0) shared.empty[ring.slot].arrive();
         ring.advance(STAGES);
@@ -173,7 +169,7 @@ DEVICE void attend(const Arguments& a, Shared& shared, int warpgroup) {
             int row = product_row() + 8 * h;
             float factor = reciprocal(sum_over<4>(softmax.total[h]));
             Query to = query(tile, kv_head, row);
-            if (a.output.scales) store_operand<HEAD_DIM == 128>(sum, h, factor, a.output, to.token, to.channel, QUERY_WIDTH, row < tile.rows);
+            if (a.output.scales) store_operand<HEAD_IS_SPAN>(sum, h, factor, a.output, to.token, to.channel, QUERY_WIDTH, row < tile.rows);
             else store_operand<false>(sum, h, factor, a.output, to.token, to.channel, QUERY_WIDTH, row < tile.rows);
         }
     });

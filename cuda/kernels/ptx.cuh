@@ -112,6 +112,11 @@ DEVICE void load_matrices_transposed(u32 (&to)[4], u32 row) {
                  : "memory");
 }
 
+DEVICE u32 transposed(u32 matrix) {
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
+    return matrix;
+}
+
 // One warp's 16 x 8 x 16 product, added to `sum`.
 #define DEFINE_MMA(name, type)                                                                      \
     DEVICE void name(float (&sum)[4], const u32 (&a)[4], u32 b0, u32 b1) {                          \

@@ -20,11 +20,11 @@ KERNEL rotate(ARGUMENTS a) {
     const bf16* row = a.qkv + (u64)index * QKV_WIDTH;
     uint4 value = load_value_piece(row, kv_head, piece), key = rotation.apply(load_piece(row, HEADS + kv_head, piece), true);
     if (token.splits || index < head / KV_HEADS) return;
-    u8* page = a.cache + page_offset(token.page, kv_head);
+    u64 page = page_offset(token.page, kv_head);
     int line = token.position % PAGE_TOKENS;
-    *(uint4*)(page + key_offset(line, piece)) = key;
-    *(uint4*)(page + VALUES + key_offset(line, piece)) = value;
+    store_cached(a.cache, page + key_offset(line, piece), key);
+    store_cached(a.cache, page + VALUES + key_offset(line, piece), value);
     // Attention weighs the rest of the page by zero, which would not cancel a stale NaN.
     if (token.ends_chunk)
-        for (int rest = line + 1; rest < PAGE_TOKENS; rest++) *(uint4*)(page + VALUES + key_offset(rest, piece)) = {};
+        for (int rest = line + 1; rest < PAGE_TOKENS; rest++) store_cached(a.cache, page + VALUES + key_offset(rest, piece), {});
 }

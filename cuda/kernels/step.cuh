@@ -15,6 +15,7 @@ struct Token {
 
 // A run of pages that one lone token attends to.
 struct Split {
+    int index;  // of its result, as `Step::split` has the longest first
     int token, position;
     int first_key;
     int first_page, pages;  // in `Step::page`

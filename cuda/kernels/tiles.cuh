@@ -8,9 +8,6 @@
 
 constexpr int TILE_ROWS = OPERAND_ROWS;
 
-// Tiles are numbered down a band of so many row tiles before they go across.
-constexpr int BAND = 16;
-
 // One tile. If `rows` is zero, there are no more.
 struct alignas(16) Work {
     int row_tile, expert, first_row, rows;
@@ -51,15 +48,15 @@ struct Tiles {
     // One warp calls it, and `take` is called with each of the block's tiles. `taken` counts for
     // the whole launch: it starts at zero, and the last draw leaves it so.
     template <class Take>
-    DEVICE void deal(u32 column_tiles, u32 parts, u32 depth, u32* taken, Take take) {
+    DEVICE void deal(u32 column_tiles, u32 parts, u32 depth, u32 band_rows, u32* taken, Take take) {
         u32 row_tiles = first_tile[GROUPS], across = column_tiles * parts, count = row_tiles * across;
         bool leads = threadIdx.x % 32 == 0;
         Ring ring;
         for (u32 index = blockIdx.x;; ring.advance(QUEUE)) {
             Work work{};
             if (index < count) {
-                u32 band = index / (BAND * across) * BAND, within = index - band * across;
-                u32 height = min(BAND, row_tiles - band), column = within / height;
+                u32 band = index / (band_rows * across) * band_rows, within = index - band * across;
+                u32 height = min(band_rows, row_tiles - band), column = within / height;
                 int tile = band + within % height, group = 0, part = column % parts;
                 if (GROUPS > 1) {
                     for (int next = threadIdx.x % 32; next < GROUPS; next += 32) group += first_tile[next + 1] <= tile;

@@ -11,11 +11,12 @@ DEVICE u64 describe(u32 address, u32 next_block = 16) {
 }
 
 DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// Waits for the products, after which `sum` may be read.
-template <int N>
+// Waits for all but the last PENDING commits, after which `sum` may be read.
+template <int PENDING = 0, int N>
 DEVICE void await_products(float (&sum)[N]) {
-    asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
     UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+f"(sum[i])::"memory");
 }
 

@@ -26,6 +26,7 @@ struct Token {
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct Split {
+    index: u32,
     token: u32,
     position: u32,
     first_key: u32,
@@ -93,6 +94,15 @@ pub struct Sizes {
     pub lone_tokens: usize,
     pub splits: usize,
     pub tiles: usize,
+    /// Tokens that each rank of a group makes room for in an exchange.
+    pub slots: usize,
+    /// The entries of the page list from the first that a longer chunk uses.
+    pub prefill_pages: [usize; 2],
+}
+
+/// The number of tokens for which a graph that serves `tokens` is planned.
+pub fn bucket(tokens: usize) -> usize {
+    tokens.next_power_of_two().min(tokens.next_multiple_of(128))
 }
 
 /// What a step's attention has to do, for one head of one layer.
@@ -168,6 +178,8 @@ impl Descriptor {
         let pages: u32 = lone().map(|chunk| chunk.end().div_ceil(PAGE_TOKENS)).sum();
         let split_pages = pages.div_ceil(self.split_goal(lone().count()) as u32);
         step.chunks.iter().for_each(|chunk| self.add(chunk, split_pages));
+        let lone_tokens = self.splits.last().map_or(0, |split| split.token as usize + 1);
+        self.splits.sort_unstable_by_key(|split| Reverse(split.pages));
         self.tiles.sort_by_key(|tile| Reverse(tile.cached + tile.first_row / self.group));
         for read in &self.reads {
             self.tokens[read.token as usize].is_read = 1;
@@ -181,9 +193,18 @@ impl Descriptor {
         Sizes {
             tokens: self.tokens.len(),
             reads: self.reads.len(),
-            lone_tokens: self.splits.last().map_or(0, |split| split.token as usize + 1),
+            lone_tokens,
             splits: self.splits.len(),
             tiles: self.tiles.len(),
+            slots: bucket(self.tokens.len().max(step.group_tokens as usize).max(1)),
+            prefill_pages: [
+                self.tiles
+                    .iter()
+                    .map(|tile| tile.first_page as usize)
+                    .min()
+                    .unwrap_or(self.pages.len()),
+                self.pages.len(),
+            ],
         }
     }
 
@@ -204,6 +225,7 @@ impl Descriptor {
                 let (first, next) = (total * split / splits, total * (split + 1) / splits);
                 let (first_key, first_page) = (first * PAGE_TOKENS, first_page + first);
                 Split {
+                    index: first_split + split,
                     token: first_token,
                     position: cached,
                     first_key,

@@ -29,6 +29,7 @@ impl Matrix {
 }
 
 /// A layer's experts, or its one dense MLP.
+#[derive(Clone, Copy)]
 pub struct Mlps {
     pub gate_up: Matrix,
     pub down: Matrix,

@@ -1,8 +1,8 @@
 //! All the device memory that steps use, sized from the limits and taken once.
 
-use baton_model::{Config, Limits, Result, SCALE_BLOCK};
+use baton_model::{Config, Limits, Parallelism, Result, SCALE_BLOCK};
 
-use crate::descriptor::{Descriptor, PAGE_TOKENS};
+use crate::descriptor::{Descriptor, PAGE_TOKENS, bucket};
 use crate::driver::{Buffer, Gpu};
 use crate::kernels::MAX_PARTS;
 
@@ -20,6 +20,8 @@ pub const COUNTER_BYTES: usize = 128;
 pub enum Space {
     Descriptor,
     Cache,
+    /// One layer of an FP8 cache in bf16, for prefill.
+    WideCache,
     /// Each row's last sampled token.
     Drawn,
     Residual,
@@ -32,10 +34,16 @@ pub enum Space {
     Means,
     Masses,
     RouterLogits,
+    /// For each token, the ranks that it was sent to.
+    Targets,
+    /// The tokens of all ranks that came to this one's experts.
+    Gathered,
+    /// For each token at this rank's experts, the slots that they fill.
+    SlotsHere,
     Counts,
+    Lists,
     /// The counters by which products deal their tiles.
     TilesTaken,
-    Lists,
     /// Between an MLP's two products.
     Inner,
     /// A block's output before it joins the stream: a row for each expert or partial sum.
@@ -53,55 +61,79 @@ pub fn inner_elements(tokens: usize, top_k: usize, experts: usize, width: usize)
     ((tokens * top_k).div_ceil(OPERAND_ROWS) + experts) * OPERAND_ROWS * width
 }
 
+/// Bytes of a token on its way to another rank's experts, as `kernels/exchange.cu` packs it.
+pub fn parcel_bytes(config: &Config, fp8: bool) -> usize {
+    let choices = config.routing.map_or(0, |routing| routing.top_k * 8);
+    choices.next_multiple_of(16) + operand_bytes(config.hidden, fp8).next_multiple_of(16)
+}
+
+/// How many of a layer's experts this rank holds.
+pub fn local_experts(config: &Config) -> usize {
+    config.shard.experts(config.routing.map_or(0, |routing| routing.experts)).len()
+}
+
 /// The width in memory of a product's rows.
 pub fn padded(columns: usize) -> usize {
     columns.next_multiple_of(64)
 }
 
 /// Bytes of one page in one layer.
-pub fn layer_page_bytes(config: &Config) -> usize {
-    2 * PAGE_TOKENS as usize * config.kv_heads * config.head_dim * 2
+pub fn layer_page_bytes(config: &Config, fp8: bool) -> usize {
+    2 * PAGE_TOKENS as usize * config.kv_heads * config.head_dim * if fp8 { 1 } else { 2 }
 }
 
-/// The size of each space, in the order of [`Space`]. `inner_bytes` is what a token needs of
-/// [`Space::Inner`] in the widest layer.
+/// The size of each space, in the order of [`Space`]. There is room for every token of every rank
+/// to come to this one's experts.
 pub fn plan(
     config: &Config,
+    fp8_cache: bool,
     limits: &Limits,
     descriptor: &Descriptor,
-    inner: [usize; 2],
 ) -> Vec<usize> {
     // A graph is planned for a round number of tokens.
-    let tokens = crate::program::bucket(limits.step_tokens as usize);
-    let reads = crate::program::bucket(limits.step_reads as usize);
-    let splits = descriptor.max_splits(crate::program::bucket(limits.rows as usize));
-    let (experts, top_k) =
-        config.routing.map_or((0, 1), |routing| (routing.experts, routing.top_k));
+    let [tokens, reads, rows] =
+        [limits.step_tokens, limits.step_reads, limits.rows].map(|count| bucket(count as usize));
+    let Config { hidden, heads, kv_heads, head_dim, shard, .. } = *config;
+    let senders = if shard.parallelism == Parallelism::Data { shard.ranks as usize } else { 1 };
+    let (arrivals, experts, pages) =
+        (senders * tokens, local_experts(config), limits.pages as usize);
+    let (routed, top_k, inner) =
+        config.routing.map_or((0, 0, 0), |to| (to.experts, to.top_k, to.inner));
+    let inner = inner_elements(arrivals, top_k, experts, inner).max(inner_elements(
+        tokens,
+        1,
+        0,
+        config.dense_inner,
+    ));
     let split_rows = tokens.max(tokens.min(MAX_SPLIT_ROWS) * MAX_PARTS);
-    let queries = config.heads * config.head_dim;
-    let widest = tokens.max(reads).next_multiple_of(OPERAND_ROWS) * queries.max(config.hidden);
-    vec![
-        descriptor.max_bytes(limits),
-        config.layers * limits.pages as usize * layer_page_bytes(config),
-        limits.rows as usize * 4,
-        tokens * config.hidden * 4,
-        operand_bytes(widest, false),
-        operand_bytes(widest, true),
-        tokens * (queries + 2 * config.kv_heads * config.head_dim) * 2,
-        splits * queries * 4,
-        splits * config.heads * 4,
-        split_rows * padded(experts) * 4,
-        experts * COUNTER_BYTES,
-        TILE_COUNTERS * 4,
-        experts * tokens * 8,
-        operand_bytes(
-            inner_elements(tokens, top_k, experts, inner[1])
-                .max(inner_elements(tokens, 1, 0, inner[0])),
-            false,
+    let widest = tokens.max(reads).next_multiple_of(OPERAND_ROWS) * hidden.max(heads * head_dim);
+    let sizes = [
+        (Space::Descriptor, descriptor.max_bytes(limits)),
+        (Space::Cache, config.layers * pages * layer_page_bytes(config, fp8_cache)),
+        (Space::WideCache, usize::from(fp8_cache) * pages * layer_page_bytes(config, false)),
+        (Space::Drawn, rows * 4),
+        (Space::Residual, tokens * hidden * 4),
+        (Space::Plain, operand_bytes(widest, false)),
+        (Space::Quantised, operand_bytes(widest, true)),
+        (Space::Qkv, tokens * (heads + 2 * kv_heads) * head_dim * 2),
+        (Space::Means, descriptor.max_splits(rows) * heads * head_dim * 4),
+        (Space::Masses, descriptor.max_splits(rows) * heads * 4),
+        (Space::RouterLogits, split_rows * padded(routed) * 4),
+        (Space::Targets, tokens * 4),
+        (
+            Space::Gathered,
+            usize::from(senders > 1) * arrivals.next_multiple_of(OPERAND_ROWS) * hidden * 2,
         ),
-        split_rows.max(tokens * top_k) * config.hidden * 2,
-        reads * padded(config.vocab) * 4,
-    ]
+        (Space::SlotsHere, arrivals * 4),
+        (Space::Counts, experts * COUNTER_BYTES),
+        (Space::Lists, experts * arrivals * 8),
+        (Space::TilesTaken, TILE_COUNTERS * 4),
+        (Space::Inner, operand_bytes(inner, false)),
+        (Space::Parts, split_rows.max(arrivals * top_k) * hidden * 2),
+        (Space::Logits, reads * padded(config.vocab) * 4),
+    ];
+    debug_assert!(sizes.iter().enumerate().all(|(index, (space, _))| index == *space as usize));
+    sizes.map(|(_, bytes)| bytes).into()
 }
 
 #[derive(Default)]
@@ -109,13 +141,10 @@ pub struct Workspace(Vec<Buffer>);
 
 impl Workspace {
     pub fn new(gpu: &Gpu, plan: &[usize]) -> Result<Self> {
-        let buffers = plan.iter().enumerate().map(|(space, &bytes)| {
-            match space == Space::TilesTaken as usize {
-                true => Buffer::from_slice(gpu, &[0u32; TILE_COUNTERS]),
-                false => Buffer::new(gpu, bytes),
-            }
-        });
-        buffers.collect::<Result<_>>().map(Self)
+        let workspace =
+            Self(plan.iter().map(|&bytes| Buffer::new(gpu, bytes)).collect::<Result<_>>()?);
+        workspace.get(Space::TilesTaken).fill(0)?;
+        Ok(workspace)
     }
 
     pub fn get(&self, space: Space) -> &Buffer {

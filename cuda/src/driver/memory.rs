@@ -27,14 +27,31 @@ impl Buffer {
 
     pub fn from_slice<T: Pod>(gpu: &Gpu, values: &[T]) -> Result<Self> {
         let buffer = Self::new(gpu, size_of_val(values))?;
-        // SAFETY: the sizes agree, and the driver stages pageable memory before it returns.
-        unsafe { result::memcpy_htod_async(buffer.address, values, gpu.raw_stream()?) }
-            .doing("uploading")?;
+        buffer.put(0, values)?;
         Ok(buffer)
+    }
+
+    /// Queues a copy of `values` to `offset`.
+    pub fn put<T: Pod>(&self, offset: usize, values: &[T]) -> Result<()> {
+        let to = self.holding(offset + size_of_val(values))? + offset as u64;
+        // SAFETY: the range is checked, and the driver stages pageable memory before it returns.
+        unsafe { result::memcpy_htod_async(to, values, self.gpu.raw_stream()?) }.doing("uploading")
+    }
+
+    /// Queues the filling of the whole buffer with a word.
+    pub fn fill(&self, word: u32) -> Result<()> {
+        // SAFETY: the range is within the allocation.
+        unsafe { sys::cuMemsetD32Async(self.address, word, self.bytes / 4, self.gpu.raw_stream()?) }
+            .result()
+            .doing("filling memory")
     }
 
     pub fn address(&self) -> u64 {
         self.address
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
     }
 
     /// The address, for a kernel that will touch the first `bytes`.
@@ -56,11 +73,14 @@ impl Buffer {
             .doing("uploading")
     }
 
-    /// The first `count` values, after all queued work.
-    pub fn read<T: Pod>(&self, count: usize) -> Result<Vec<T>> {
-        let (mut values, from) = (vec![T::zeroed(); count], self.holding(count * size_of::<T>())?);
+    /// `count` values from `offset`, after all the work queued on `gpu`.
+    pub fn read<T: Pod>(&self, gpu: &Gpu, offset: usize, count: usize) -> Result<Vec<T>> {
+        let (mut values, from) = (
+            vec![T::zeroed(); count],
+            self.holding(offset + count * size_of::<T>())? + offset as u64,
+        );
         // SAFETY: the range is checked, and a copy to pageable memory is done when it returns.
-        unsafe { result::memcpy_dtoh_async(&mut values, from, self.gpu.raw_stream()?) }
+        unsafe { result::memcpy_dtoh_async(&mut values, from, gpu.raw_stream()?) }
             .doing("downloading")?;
         Ok(values)
     }

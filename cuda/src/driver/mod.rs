@@ -1,8 +1,10 @@
 //! Safe handles over the CUDA driver and NVRTC. All of this crate's `unsafe` is in this folder.
 #![expect(unsafe_code)]
 
+mod ipc;
 mod launch;
 mod memory;
+mod nccl;
 mod nvrtc;
 
 use std::sync::Arc;
@@ -10,8 +12,10 @@ use std::sync::Arc;
 use baton_model::{Error, Result};
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError, sys};
 
+pub use ipc::{Mapped, Signal};
 pub use launch::{Arguments, Function, Graph, Grid, HALF_SHARED};
 pub use memory::{Buffer, Pinned};
+pub use nccl::{Collective, Communicator};
 pub use nvrtc::{compile, compiler_version};
 
 /// CUDA 13.0, as the driver numbers it.
@@ -91,7 +95,7 @@ fn check_support(ordinal: usize, name: &str, capability: (i32, i32), driver: i32
     Ok(())
 }
 
-/// One GPU and the one stream on which all its work is queued.
+/// One GPU and the stream on which its work is queued.
 #[derive(Clone)]
 pub struct Gpu {
     stream: Arc<CudaStream>,
@@ -109,6 +113,11 @@ impl Gpu {
             Ok(Self { stream: context.new_stream()?, name: context.name()?, multiprocessors })
         };
         open().doing(&format!("opening GPU {ordinal}"))
+    }
+
+    /// The same GPU through a second stream, which runs while the first is held up.
+    pub fn aside(&self) -> Result<Self> {
+        Ok(Self { stream: self.context().new_stream().doing("opening a stream")?, ..self.clone() })
     }
 
     fn context(&self) -> &Arc<CudaContext> {
@@ -130,6 +139,17 @@ impl Gpu {
     pub fn mark(&self) -> Result<Mark> {
         self.stream.record_event(None).map(Mark).doing("recording an event")
     }
+
+    /// Milliseconds that the GPU takes over what `queue` launches.
+    pub fn time(&self, queue: impl FnOnce() -> Result<()>) -> Result<f32> {
+        let timed = Some(sys::CUevent_flags::CU_EVENT_DEFAULT);
+        let start = self.stream.record_event(timed).doing("starting a timer")?;
+        queue()?;
+        self.stream
+            .record_event(timed)
+            .and_then(|end| start.elapsed_ms(&end))
+            .doing("timing a kernel")
+    }
 }
 
 /// A point in the stream.
@@ -139,6 +159,10 @@ impl Mark {
     /// Blocks until the work before it is done.
     pub fn wait(&self) -> Result<()> {
         self.0.synchronize().doing("running its queue")
+    }
+
+    pub fn is_done(&self) -> Result<bool> {
+        self.0.try_is_complete().doing("running its queue")
     }
 }
 

@@ -13,15 +13,15 @@ pub use library::Library;
 /// The most partial sums into which a product's depth is split.
 pub const MAX_PARTS: usize = 8;
 /// The most pages that a block of decode attention keeps in flight.
-pub const MAX_DECODE_STAGES: usize = 6;
+pub const MAX_DECODE_STAGES: usize = 8;
 
 macro_rules! sources {
     ($($name:literal)*) => { [$(($name, include_str!(concat!("../../kernels/", $name)))),*] };
 }
 
-const SOURCES: [(&str, &str); 18] = sources!(
+const SOURCES: [(&str, &str); 21] = sources!(
     "decode.cu" "embed.cu" "gemm.cu" "gemv.cu" "merge.cu" "norm.cu" "prefill.cu" "rotate.cu"
-    "route.cu" "sample.cu" "experts.cuh" "layout.cuh" "numbers.cuh" "ptx.cuh" "rotary.cuh"
+    "route.cu" "sample.cu" "widen.cu" "exchange.cu" "parts.cuh" "experts.cuh" "layout.cuh" "numbers.cuh" "ptx.cuh" "rotary.cuh"
     "step.cuh" "tiles.cuh" "wgmma.cuh"
 );
 
@@ -52,11 +52,13 @@ pub enum Module {
     Embed,
     Norm,
     Route,
+    Exchange,
     Gemm(Product),
     Gemv { product: Product, channels: usize, columns: usize },
-    Rotate,
+    Rotate { fp8_cache: bool },
+    Widen,
     Prefill,
-    Decode,
+    Decode { fp8_cache: bool },
     Merge,
     Sample,
 }
@@ -70,11 +72,13 @@ impl Module {
             Self::Embed => "embed.cu",
             Self::Norm => "norm.cu",
             Self::Route => "route.cu",
+            Self::Exchange => "exchange.cu",
             Self::Gemm(_) => "gemm.cu",
             Self::Gemv { .. } => "gemv.cu",
-            Self::Rotate => "rotate.cu",
+            Self::Rotate { .. } => "rotate.cu",
+            Self::Widen => "widen.cu",
             Self::Prefill => "prefill.cu",
-            Self::Decode => "decode.cu",
+            Self::Decode { .. } => "decode.cu",
             Self::Merge => "merge.cu",
             Self::Sample => "sample.cu",
         }
@@ -85,12 +89,14 @@ impl Module {
             Self::Embed => &["embed", "end"],
             Self::Norm => &["norm_rows"],
             Self::Route => &["route"],
-            Self::Gemm(product) if product.routed || product.sink == Sink::Gate => &["gemm_256"],
+            Self::Exchange => &["dispatch", "unpack", "reply"],
+            Self::Gemm(product) if product.sink == Sink::Gate => &["gemm_256"],
             Self::Gemm(_) => &["gemm_256", "gemm_128", "gemm_64"],
             Self::Gemv { .. } => &["gemv_1", "gemv_2", "gemv_4", "gemv_8"],
-            Self::Rotate => &["rotate"],
+            Self::Rotate { .. } => &["rotate"],
+            Self::Widen => &["widen"],
             Self::Prefill => &["prefill"],
-            Self::Decode => &["decode"],
+            Self::Decode { .. } => &["decode"],
             Self::Merge => &["merge_deep", "merge_wide"],
             Self::Sample => &["sample"],
         }
@@ -98,7 +104,9 @@ impl Module {
 
     /// The text to compile: the constants, then the file.
     fn source(self, config: &Config) -> String {
-        let routing = config.routing.unwrap_or(Routing { experts: 1, top_k: 1, normalize: true });
+        let routing =
+            config.routing.unwrap_or(Routing { experts: 1, top_k: 1, inner: 0, normalize: true });
+        let own = config.shard.experts(routing.experts);
         let mut integers = vec![
             ("VOCAB", config.vocab),
             ("HIDDEN", config.hidden),
@@ -106,9 +114,18 @@ impl Module {
             ("KV_HEADS", config.kv_heads),
             ("HEAD_DIM", config.head_dim),
             ("EXPERTS", routing.experts),
+            ("RANKS", config.shard.ranks as usize),
+            ("RANK", config.shard.rank as usize),
+            ("FIRST_EXPERT", own.start),
+            ("LOCAL_EXPERTS", own.len().max(1)),
             ("TOP_K", routing.top_k),
             ("NORMALIZE_ROUTING", routing.normalize.into()),
             ("MAX_TOP_LOGPROBS", MAX_TOP_LOGPROBS.into()),
+            (
+                "FP8_CACHE",
+                matches!(self, Self::Rotate { fp8_cache: true } | Self::Decode { fp8_cache: true })
+                    .into(),
+            ),
             ("MAX_PARTS", MAX_PARTS),
             ("MAX_DECODE_STAGES", MAX_DECODE_STAGES),
         ];
@@ -145,20 +162,9 @@ impl Module {
     }
 }
 
-fn sources() -> Vec<(&'static str, &'static str)> {
-    SOURCES
-        .iter()
-        .map(|&(n, t)| {
-            (
-                n,
-                std::fs::read_to_string(format!(
-                    "{}/{n}",
-                    std::env::var("KDIR").unwrap_or("cuda/kernels".into())
-                ))
-                .map_or(t, |s| &*s.leak()),
-            )
-        })
-        .collect()
+/// All that a compiled kernel depends on besides its constants.
+pub fn fingerprint() -> Result<String> {
+    Ok(format!("{:?}{SOURCES:?}", driver::compiler_version()?))
 }
 
 /// Compiles every kernel for `config`, in both precisions, and returns how many modules that made.
@@ -167,7 +173,12 @@ pub fn compile_all(config: &Config) -> Result<usize> {
     use Module::*;
 
     driver::compiler_version()?;
-    let mut modules = vec![Embed, Norm, Route, Rotate, Prefill, Decode, Merge, Sample];
+    let mut modules = vec![Embed, Norm, Route, Exchange, Widen, Prefill, Merge, Sample];
+    modules.extend(
+        [false, true]
+            .into_iter()
+            .flat_map(|fp8_cache| [Rotate { fp8_cache }, Decode { fp8_cache }]),
+    );
     let dense = [Sink::Bf16, Sink::F32, Sink::Gate, Sink::Add].map(|sink| (false, sink));
     for (routed, sink) in dense.into_iter().chain([(true, Sink::Gate), (true, Sink::Add)]) {
         for fp8 in [false, true] {

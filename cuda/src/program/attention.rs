@@ -1,17 +1,19 @@
 //! Launches of attention: longer chunks go through `rotate` and `prefill`, lone tokens through
 //! `decode` and `merge`.
 
-use baton_model::Result;
+use baton_model::{Config, Result};
 
 use super::{Operand, Program, aligned, grid, work};
-use crate::descriptor::Sizes;
-use crate::driver::Grid;
-use crate::kernels::Module;
+use crate::descriptor::{PAGE_TOKENS, Sizes};
+use crate::driver::{Arguments, Grid};
+use crate::kernels::{MAX_DECODE_STAGES, Module};
 use crate::timing::Timed;
 use crate::workspace::{Space, layer_page_bytes};
 
 /// Operations that prefill attention gets through, short tiles included, while decode reads a byte.
-const OPERATIONS_A_BYTE: usize = 220;
+const OPERATIONS_A_BYTE: f64 = 220.0;
+/// The shared memory of a `decode` block: its stages, and a page to widen FP8 into. Two fit together.
+const DECODE_SHARED: usize = 96 << 10;
 
 /// One layer's attention.
 #[derive(Clone, Copy)]
@@ -30,30 +32,14 @@ impl Program {
         )
     }
 
-    /// Decode attention can keep memory busy from half of the multiprocessors. So prefill takes only
-    /// as many as will finish it in that time, if half are enough.
-    fn prefill_blocks(&self, operations: usize, decoded_bytes: usize) -> usize {
-        let prefill = operations as f64 / OPERATIONS_A_BYTE as f64 / decoded_bytes.max(1) as f64;
-        let share = (prefill * crate::tune("OPB", 170) as f64 / 100.0)
-            .clamp(0.06, 0.6)
-            .max(prefill / (prefill + 0.45));
-        (share * self.setting.multiprocessors as f64).ceil() as usize
-    }
-
     /// Attends, and returns the result in the precision asked for.
     pub(super) fn attend(&mut self, attending: Attending, fp8: bool) -> Result<Operand> {
         let Sizes { tokens, lone_tokens, splits, tiles, .. } = self.sizes;
-        let config = &self.setting.config;
-        self.final_layer = attending.layer + 1 == config.layers;
-        let (heads, kv_heads, head_dim) = (config.heads, config.kv_heads, config.head_dim);
-        let (width, page_bytes) = (heads * head_dim, layer_page_bytes(config));
-        let layer_bytes = self.setting.pages * page_bytes;
-        let before = attending.layer * layer_bytes;
-        let (qkv, cache) =
-            (self.qkv()?, self.space(Space::Cache, before + layer_bytes)? + before as u64);
-        let rotary = [self.setting.rotary_frequencies, attending.norms[0], attending.norms[1]];
+        let Config { layers, heads, head_dim, .. } = self.setting.config;
+        self.final_layer = attending.layer + 1 == layers;
+        let width = heads * head_dim;
         let output = self.input(tokens, width, fp8)?;
-        let partial = [
+        let results = [
             self.space(Space::Means, splits * width * 4)?,
             self.space(Space::Masses, splits * heads * 4)?,
         ];
@@ -61,64 +47,116 @@ impl Program {
         // An FP8 scale spans two narrow heads, which `prefill` does not see together.
         let quantise_later = fp8 && head_dim < 128 && tiles > 0;
         let prefilled = self.input(tokens, width, fp8 && !quantise_later)?;
-        let (decoded_bytes, operations) =
-            (self.keys.decoded * kv_heads * head_dim * 4, 8 * self.keys.prefilled * width);
         if tiles > 0 {
-            let arguments = self.arguments().wide(rotary).wide([qkv, cache]);
-            let channels = tokens * kv_heads * head_dim;
-            self.push(
-                (Module::Rotate, 0),
-                grid(channels.div_ceil(8 * 256), 256),
-                arguments,
-                work("cache keys", channels * 8),
-            );
-
-            let blocks = self.prefill_blocks(operations, decoded_bytes).min(tiles * kv_heads);
-            let grid = Grid {
-                blocks,
-                threads: 512,
-                shared_bytes: aligned((5 * 128 + 192) * head_dim * 2),
-                spread: true,
-            };
-            let arguments = self
-                .arguments()
-                .wide(rotary)
-                .wide([qkv, cache])
-                .wide(prefilled)
-                .int(self.final_layer.into());
-            let work = Timed { operations, ..work("prefill attention", tokens * width * 3) };
-            self.push((Module::Prefill, 0), grid, arguments, work);
+            self.prefill(attending, prefilled)?;
         }
-
-        let pages_ahead = if self.few() && !self.final_layer {
-            crate::tune("AHEAD", 3) * 128 / head_dim
-        } else {
-            0
-        };
-        let stages = crate::tune("DSTAGES", 3) * 128 / head_dim;
-        let decode = Grid {
-            blocks: splits * kv_heads,
-            threads: 128,
-            shared_bytes: aligned(stages * page_bytes / kv_heads),
-            spread: false,
-        };
-        let arguments = self
-            .arguments()
-            .wide(rotary)
-            .wide([qkv, cache])
-            .wide(partial)
-            .wide([cache + layer_bytes as u64])
-            .int(stages)
-            .int(pages_ahead)
-            .int((tiles > 0).into());
-        self.push((Module::Decode, 0), decode, arguments, work("decode attention", decoded_bytes));
+        self.decode(attending, results, output)?;
 
         let (rows, unquantised) =
             if quantise_later { (tokens, prefilled) } else { (lone_tokens, [0; 2]) };
-        let (entry, warps) = if rows <= 8 { (0, 1) } else { (1, 8) };
+        let (entry, warps) = (usize::from(rows > 3), if rows <= 8 { 1 } else { 8 });
         let merge = grid((rows * width.div_ceil(128)).div_ceil(warps), warps * 32);
-        let arguments = self.arguments().wide(partial).wide(unquantised).wide(output);
+        let arguments = self.arguments().wide(results).wide(unquantised).wide(output);
         self.push((Module::Merge, entry), merge, arguments, work("merge splits", rows * width * 5));
         Ok(output)
     }
+
+    fn cache(&self, layer: usize) -> Result<u64> {
+        let bytes =
+            self.setting.pages * layer_page_bytes(&self.setting.config, self.setting.fp8_cache);
+        Ok(self.space(Space::Cache, (layer + 1) * bytes)? + (layer * bytes) as u64)
+    }
+
+    /// What the arguments of every kernel that rotates begin with.
+    fn rotating(&self, attending: Attending, cache: u64) -> Result<Arguments> {
+        Ok(self
+            .arguments()
+            .wide([self.setting.rotary_frequencies])
+            .wide(attending.norms)
+            .wide([self.qkv()?, cache]))
+    }
+
+    fn decoded_bytes(&self) -> usize {
+        self.keys.decoded * layer_page_bytes(&self.setting.config, self.setting.fp8_cache)
+            / PAGE_TOKENS as usize
+    }
+
+    fn prefill(&mut self, attending: Attending, output: Operand) -> Result<()> {
+        let Sizes { tokens, tiles, prefill_pages: [first_page, end_page], .. } = self.sizes;
+        let Config { heads, kv_heads, head_dim, .. } = self.setting.config;
+        let (fp8_cache, mut cache) = (self.setting.fp8_cache, self.cache(attending.layer)?);
+        let channels = tokens * kv_heads * head_dim;
+        let rotate = grid(channels.div_ceil(8 * 256), 256);
+        self.push(
+            (Module::Rotate { fp8_cache }, 0),
+            rotate,
+            self.rotating(attending, cache)?,
+            work("cache keys", channels * 8),
+        );
+        if fp8_cache {
+            let (page_bytes, pages) =
+                (layer_page_bytes(&self.setting.config, false), end_page - first_page);
+            let wide = self.space(Space::WideCache, self.setting.pages * page_bytes)?;
+            let arguments = self.arguments().wide([cache, wide]).int(first_page);
+            self.push(
+                (Module::Widen, 0),
+                grid(pages * kv_heads, 256),
+                arguments,
+                work("widen cache", pages * page_bytes * 3 / 2),
+            );
+            cache = wide;
+        }
+
+        let operations = 8 * self.keys.prefilled * heads * head_dim;
+        let share = prefill_share(
+            operations as f64 / OPERATIONS_A_BYTE / self.decoded_bytes().max(1) as f64,
+        );
+        let blocks =
+            ((share * self.setting.multiprocessors as f64).ceil() as usize).min(tiles * kv_heads);
+        let grid = Grid {
+            blocks,
+            threads: 512,
+            shared_bytes: aligned((5 * 128 + 192) * head_dim * 2),
+            spread: true,
+        };
+        let arguments = self.rotating(attending, cache)?.wide(output).int(self.final_layer.into());
+        let work = Timed { operations, ..work("prefill attention", tokens * heads * head_dim * 3) };
+        self.push((Module::Prefill, 0), grid, arguments, work);
+        Ok(())
+    }
+
+    fn decode(&mut self, attending: Attending, results: [u64; 2], output: Operand) -> Result<()> {
+        let (config, fp8_cache) = (&self.setting.config, self.setting.fp8_cache);
+        let stage = layer_page_bytes(config, fp8_cache) / config.kv_heads;
+        let stages = (DECODE_SHARED / stage - 2 * usize::from(fp8_cache)).min(MAX_DECODE_STAGES);
+        let looks_ahead = self.few() && !self.final_layer;
+        let next_cache = self.cache(attending.layer + usize::from(looks_ahead))?;
+        let arguments = self
+            .rotating(attending, self.cache(attending.layer)?)?
+            .wide(results)
+            .wide(output)
+            .wide([next_cache]);
+        let arguments = arguments
+            .int(stages)
+            .int(if looks_ahead { stages } else { 0 })
+            .int((self.sizes.tiles > 0).into());
+        let grid = Grid {
+            shared_bytes: aligned(DECODE_SHARED),
+            ..grid(self.sizes.splits * config.kv_heads, 128)
+        };
+        self.push(
+            (Module::Decode { fp8_cache }, 0),
+            grid,
+            arguments,
+            work("decode attention", self.decoded_bytes()),
+        );
+        Ok(())
+    }
+}
+
+/// The share of the multiprocessors for prefill attention, which alone would take `time` times as
+/// long as the decode attention beside it. Decode keeps memory busy from under half of them, and
+/// slows prefill as it does so.
+fn prefill_share(time: f64) -> f64 {
+    (time * 1.7).clamp(0.06, 0.6).max(time / (time + 0.45))
 }

@@ -2,11 +2,12 @@
 
 use baton_model::{Error, Result};
 
-use super::products::{Cut, Projection};
-use super::{Attending, Operand, Program, grid, work};
+use super::products::Projection;
+use super::{Attending, Link, Operand, Parts, Program, grid, work};
+use crate::driver::Arguments;
 use crate::kernels::{Module, Sink};
 use crate::weights::{Matrix, Mlps};
-use crate::workspace::{Space, inner_elements, padded};
+use crate::workspace::{Space, inner_elements, local_experts, padded};
 
 /// What a `norm` launch is to make of the residual stream.
 #[derive(Default)]
@@ -14,8 +15,14 @@ struct Norm {
     weight: u64,
     plain: bool,
     quantised: bool,
-    clears_counts: bool,
+    before_experts: bool,
     by_reads: bool,
+}
+
+impl Norm {
+    fn before(weight: u64, matrix: &Matrix) -> Self {
+        Self { weight, plain: !matrix.fp8, quantised: matrix.fp8, ..Self::default() }
+    }
 }
 
 impl Program {
@@ -31,56 +38,71 @@ impl Program {
         self.project_normed(norm, Projection::new("qkv", qkv, Sink::Bf16), self.qkv()?)
     }
 
-    pub fn add_attended(&mut self, attending: Attending, output: &Matrix) -> Result<()> {
+    pub fn add_attended(
+        &mut self,
+        attending: Attending,
+        output: &Matrix,
+        link: Option<&mut Link>,
+    ) -> Result<()> {
         let attended = self.attend(attending, output.fp8 && !self.few())?;
-        self.add(Projection::new("attention output", output, Sink::Add), attended)
+        self.add(Projection::new("attention output", output, Sink::Add), attended)?;
+        self.all_reduce(link)
     }
 
-    pub fn add_dense(&mut self, norm: u64, mlp: &Mlps) -> Result<()> {
-        let fp8 = mlp.gate_up.fp8;
-        self.norm(Norm { weight: norm, plain: !fp8, quantised: fp8, ..Norm::default() })?;
-        self.add_mlps(norm, mlp, false)
+    pub fn add_dense(&mut self, norm: u64, mlp: &Mlps, link: Option<&mut Link>) -> Result<()> {
+        self.norm(Norm::before(norm, &mlp.gate_up))?;
+        self.add_mlps(norm, mlp, false, self.normed(&mlp.gate_up)?)?;
+        self.all_reduce(link)
     }
 
-    pub fn add_experts(&mut self, norm: u64, router: &Matrix, experts: &Mlps) -> Result<()> {
-        let (tokens, hidden) = (self.sizes.tokens, self.setting.config.hidden);
-        let expected = self.setting.config.routing.map_or(0, |routing| routing.experts);
-        if [router.columns, experts.count] != [expected; 2] {
-            let (routed, held) = (router.columns, experts.count);
+    pub fn add_experts(
+        &mut self,
+        norm: u64,
+        router: &Matrix,
+        experts: &Mlps,
+        link: Option<&mut Link>,
+    ) -> Result<()> {
+        let config = &self.setting.config;
+        let expected = [config.routing.map_or(0, |routing| routing.experts), local_experts(config)];
+        if [router.columns, experts.count] != expected || router.fp8 {
+            let ([routed, held], [all, own]) = ([router.columns, experts.count], expected);
             return Err(Error::Step(format!(
-                "a router of {routed} meets {held} of {expected} experts"
+                "it needs a bf16 router of {all} and {own} experts, not one of {routed} and {held}"
             )));
         }
+        let (tokens, normed) = (self.sizes.tokens, self.normed(&experts.gate_up)?);
         let routing = Projection { guest: true, ..Projection::new("router", router, Sink::F32) };
-        let cut = if self.few() { Cut::WIDEST } else { self.cut(routing, true) };
-        let bytes = tokens * cut.parts * padded(expected) * 4;
+        let cut = self.cut(routing, !self.few());
+        let bytes = tokens * cut.parts * padded(router.columns) * 4;
         let logits = self.space(Space::RouterLogits, bytes)?;
         if self.few() {
             self.gemv(routing, self.residual()?, norm, logits);
-        } else {
-            let quantised = experts.gate_up.fp8 || router.fp8;
-            self.norm(Norm {
-                weight: norm,
-                plain: true,
-                quantised,
-                clears_counts: true,
-                by_reads: false,
-            })?;
-            self.gemm(routing, cut, self.input(tokens, hidden, router.fp8)?, [logits, 0])?;
-            let arguments = self
-                .arguments()
-                .wide([logits])
-                .wide(self.lists()?)
-                .int(cut.parts)
-                .int(self.final_layer.into());
-            self.push(
-                (Module::Route, 0),
-                grid(tokens.div_ceil(4), 128),
-                arguments,
-                work("route", bytes),
-            );
+            return self.add_mlps(norm, experts, true, normed);
         }
-        self.add_mlps(norm, experts, true)
+
+        self.norm(Norm {
+            plain: true,
+            before_experts: true,
+            ..Norm::before(norm, &experts.gate_up)
+        })?;
+        self.gemm(routing, cut, self.normed(router)?, [logits, 0])?;
+        // `Launch` and `Router`, with which both kernels that route begin.
+        let routed: Arguments =
+            self.arguments().wide([logits]).int(cut.parts).int(self.final_layer.into());
+        if self.exchanges_tokens() {
+            return self.exchange(link, routed, normed, |program, gathered| {
+                program.add_mlps(norm, experts, true, gathered)
+            });
+        }
+        let arguments = routed.wide(self.lists()?).wide([self.slots_here()?]);
+        self.push(
+            (Module::Route, 0),
+            grid(tokens.div_ceil(16), 512),
+            arguments,
+            work("route", bytes),
+        );
+        self.add_mlps(norm, experts, true, normed)?;
+        self.all_reduce(link)
     }
 
     pub fn sample(&mut self, norm: u64, head: &Matrix) -> Result<()> {
@@ -102,29 +124,27 @@ impl Program {
         self.norm(Norm::default())
     }
 
+    /// Where `norm` leaves the tokens for `matrix`.
+    fn normed(&self, matrix: &Matrix) -> Result<Operand> {
+        self.input(self.sizes.tokens, self.setting.config.hidden, matrix.fp8)
+    }
+
     /// Does nothing in a step of few tokens, whose products norm their own input.
     fn norm(&mut self, norm: Norm) -> Result<()> {
         if self.few() {
             return Ok(());
         }
-        let (tokens, hidden) = (self.sizes.tokens, self.setting.config.hidden);
-        let rows = if norm.by_reads { self.sizes.reads } else { tokens };
-        let parts = self.space(Space::Parts, tokens * self.parts * hidden * 2)?;
+        let (hidden, parts) = (self.setting.config.hidden, std::mem::take(&mut self.parts));
+        let rows = if norm.by_reads { self.sizes.reads } else { self.sizes.tokens };
         let plain = if norm.plain { self.input(rows, hidden, false)? } else { [0; 2] };
         let quantised = if norm.quantised { self.input(rows, hidden, true)? } else { [0; 2] };
-        let counts = if norm.clears_counts { self.lists()?[0] } else { 0 };
-        let arguments = self
-            .arguments()
-            .wide([self.residual()?, parts, norm.weight])
-            .wide(plain)
-            .wide(quantised);
-        let arguments = arguments.wide([counts]).int(self.parts).int(norm.by_reads.into());
-        let bytes = rows
-            * hidden
-            * (8 + 2 * self.parts + 2 * usize::from(norm.plain) + usize::from(norm.quantised));
-        let role = if norm.clears_counts { "norm before experts" } else { "norm" };
-        self.push((Module::Norm, 0), grid(rows, 256), arguments, work(role, bytes));
-        self.parts = 0;
+        let counts = if norm.before_experts { self.lists()?[0] } else { 0 };
+        let arguments = parts.after(self.arguments().wide([self.residual()?])).wide([norm.weight]);
+        let arguments =
+            arguments.wide(plain).wide(quantised).wide([counts]).int(norm.by_reads.into());
+        let each = 8 + 2 * parts.count + 2 * usize::from(norm.plain) + usize::from(norm.quantised);
+        let role = if norm.before_experts { "norm before experts" } else { "norm" };
+        self.push((Module::Norm, 0), grid(rows, 256), arguments, work(role, rows * hidden * each));
         Ok(())
     }
 
@@ -133,39 +153,30 @@ impl Program {
             self.gemv(projection, self.residual()?, norm, output);
             return Ok(());
         }
-        let (fp8, by_reads) = (projection.matrix.fp8, projection.by_reads);
-        self.norm(Norm {
-            weight: norm,
-            plain: !fp8,
-            quantised: fp8,
-            clears_counts: false,
-            by_reads,
-        })?;
-        let rows = if by_reads { self.sizes.reads } else { self.sizes.tokens };
-        let input = self.input(rows, self.setting.config.hidden, fp8)?;
+        self.norm(Norm { by_reads: projection.by_reads, ..Norm::before(norm, projection.matrix) })?;
+        let input =
+            self.input(self.rows(projection), self.setting.config.hidden, projection.matrix.fp8)?;
         self.gemm(projection, self.cut(projection, false), input, [output, 0])
     }
 
-    fn add_mlps(&mut self, norm: u64, mlps: &Mlps, routed: bool) -> Result<()> {
+    /// A step of few tokens takes the residual stream and `norm`, and any other `normed`.
+    pub fn add_mlps(
+        &mut self,
+        norm: u64,
+        mlps: &Mlps,
+        routed: bool,
+        normed: Operand,
+    ) -> Result<()> {
         let gate =
             Projection { routed, ..Projection::new("gate and up", &mlps.gate_up, Sink::Gate) };
-        let (tokens, fp8) = (self.sizes.tokens, mlps.gate_up.fp8);
-        let elements = inner_elements(
-            tokens,
-            self.fan_out(gate),
-            if routed { mlps.count } else { 0 },
-            mlps.gate_up.columns,
-        );
-        let inner = self.operand(Space::Inner, elements, fp8 && !self.few())?;
+        let groups = if routed { mlps.count } else { 0 };
+        let elements =
+            inner_elements(self.rows(gate), self.fan_out(gate), groups, mlps.gate_up.columns);
+        let inner = self.operand(Space::Inner, elements, mlps.gate_up.fp8 && !self.few())?;
         if self.few() {
             self.gemv(gate, self.residual()?, norm, inner[0]);
         } else {
-            self.gemm(
-                gate,
-                Cut::WIDEST,
-                self.input(tokens, self.setting.config.hidden, fp8)?,
-                inner,
-            )?;
+            self.gemm(gate, self.cut(gate, false), normed, inner)?;
         }
         self.add(
             Projection { routed, guest: true, ..Projection::new("down", &mlps.down, Sink::Add) },
@@ -179,10 +190,13 @@ impl Program {
             self.gemv(projection, input[0], 0, self.residual()?);
             return Ok(());
         }
-        let cut = if projection.routed { Cut::WIDEST } else { self.cut(projection, true) };
-        self.parts = cut.parts * self.fan_out(projection);
-        let parts = self
-            .space(Space::Parts, self.sizes.tokens * self.parts * self.setting.config.hidden * 2)?;
-        self.gemm(Projection { sink: Sink::Bf16, ..projection }, cut, input, [parts, 0])
+        let cut = self.cut(projection, true);
+        let count = cut.parts * self.fan_out(projection);
+        let rows = self
+            .space(Space::Parts, self.rows(projection) * count * self.setting.config.hidden * 2)?;
+        let some_elsewhere = projection.routed && self.setting.config.shard.ranks > 1;
+        let present = if some_elsewhere { self.slots_here()? } else { 0 };
+        self.parts = Parts { rows, present, count, strides: [count, 1] };
+        self.gemm(Projection { sink: Sink::Bf16, ..projection }, cut, input, [rows, 0])
     }
 }

@@ -6,6 +6,7 @@
 
 mod attention;
 mod blocks;
+mod group;
 mod products;
 
 use std::time::Duration;
@@ -19,19 +20,42 @@ use crate::timing::Timed;
 use crate::workspace::{OPERAND_ROWS, Space, Workspace, operand_bytes};
 
 pub use attention::Attending;
-pub use products::few_tokens;
+pub use group::{Link, Post};
+pub use products::{Tactic, few_tokens};
 
-/// The number of tokens for which a graph that serves `tokens` is planned.
-pub fn bucket(tokens: usize) -> usize {
-    tokens.next_power_of_two().min(tokens.next_multiple_of(128))
+/// Queues an exchange on the stream.
+pub type Call = Box<dyn Fn() -> Result<()> + Send>;
+
+#[expect(clippy::large_enum_variant, reason = "nearly all are kernels")]
+pub enum Action {
+    Kernel(Kernel, Grid, Arguments),
+    Exchange(Call),
 }
 
 pub struct Launch {
-    pub kernel: Kernel,
-    pub grid: Grid,
-    pub arguments: Arguments,
+    pub action: Action,
     /// Its time is filled in once it has run.
     pub work: Timed,
+}
+
+/// A block's output that has yet to join the residual stream, as `Parts` in `kernels/parts.cuh`.
+#[derive(Clone, Copy, Default)]
+struct Parts {
+    rows: u64,
+    present: u64,
+    count: usize,
+    strides: [usize; 2],
+}
+
+impl Parts {
+    fn after(self, arguments: Arguments) -> Arguments {
+        arguments
+            .wide([self.rows, self.present])
+            .int(self.count)
+            .int(self.strides[0])
+            .int(self.strides[1])
+            .wide([])
+    }
 }
 
 /// What is the same for every step.
@@ -41,10 +65,15 @@ pub struct Setting {
     pub workspace: Workspace,
     pub rotary_frequencies: u64,
     pub pages: usize,
+    pub fp8_cache: bool,
     /// Steps of up to so many tokens use `gemv`.
     pub few_tokens: usize,
     /// Where launches write their start times, if they do.
     pub stamps: Option<u64>,
+    /// Where exchanges read and write, while the rank is connected.
+    pub post: Option<Post>,
+    /// For the experts' two products, by the logarithm of a rank's tokens. The last serves any more.
+    pub tactics: Vec<[Tactic; 2]>,
 }
 
 pub struct Program {
@@ -52,8 +81,11 @@ pub struct Program {
     pub launches: Vec<Launch>,
     sizes: Sizes,
     keys: Keys,
-    /// Rows a token in [`Space::Parts`] that have yet to join the residual stream.
-    parts: usize,
+    parts: Parts,
+    /// All-reduces so far, which use the two inboxes in turn.
+    reductions: usize,
+    /// The size of a token in the dispatch that is being planned.
+    parcel_bytes: usize,
     /// In the last layer, only the tokens that are read need attention and experts.
     final_layer: bool,
 }
@@ -81,7 +113,9 @@ impl Program {
             launches: Vec::new(),
             sizes: Sizes::default(),
             keys: Keys::default(),
-            parts: 0,
+            parts: Parts::default(),
+            reductions: 0,
+            parcel_bytes: 0,
             final_layer: false,
         }
     }
@@ -89,8 +123,8 @@ impl Program {
     /// Starts the list anew.
     pub fn begin(&mut self, sizes: Sizes, keys: Keys) {
         self.launches.clear();
-        (self.sizes, self.keys, self.parts) = (sizes, keys, 0);
-        self.final_layer = false;
+        (self.sizes, self.keys, self.parts) = (sizes, keys, Parts::default());
+        (self.reductions, self.final_layer) = (0, false);
     }
 
     /// Closes a timed list with a kernel that marks its end.
@@ -100,8 +134,16 @@ impl Program {
         }
     }
 
+    /// The modules that the list needs.
+    pub fn modules(&self) -> impl Iterator<Item = Module> {
+        self.launches.iter().filter_map(|launch| match launch.action {
+            Action::Kernel((module, _), ..) => Some(module),
+            Action::Exchange(_) => None,
+        })
+    }
+
     fn few(&self) -> bool {
-        self.sizes.tokens <= self.setting.few_tokens
+        (1..=self.setting.few_tokens).contains(&self.sizes.tokens)
     }
 
     fn space(&self, space: Space, bytes: usize) -> Result<u64> {
@@ -134,7 +176,7 @@ impl Program {
 
     fn push(&mut self, kernel: Kernel, grid: Grid, arguments: Arguments, work: Timed) {
         if grid.blocks > 0 {
-            self.launches.push(Launch { kernel, grid, arguments, work });
+            self.launches.push(Launch { action: Action::Kernel(kernel, grid, arguments), work });
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Launches of the two matrix products, and the choice of their tiles.
 
-use baton_model::Result;
+use baton_model::{Config, Result};
 
 use super::{Operand, Program, aligned, work};
 use crate::driver::{Grid, HALF_SHARED};
@@ -8,14 +8,17 @@ use crate::kernels::{MAX_PARTS, Module, Product, Sink};
 use crate::tiling::LINE;
 use crate::timing::Timed;
 use crate::weights::Matrix;
-use crate::workspace::{COUNTER_BYTES, MAX_SPLIT_ROWS, Space, TILE_COUNTERS, padded};
+use crate::workspace::{
+    COUNTER_BYTES, MAX_SPLIT_ROWS, Space, TILE_COUNTERS, local_experts, padded,
+};
 
 const TILE_ROWS: usize = 128;
 /// For each entry of `gemm.cu`: its tile's width, its stages, and about how many cycles a block of
 /// depth takes it.
-const TILES: [(usize, usize, usize); 3] = [(256, 4, 1150), (128, 6, 650), (64, 7, 400)];
+const TILES: [(usize, usize, usize); 3] = [(256, 4, 1150), (128, 6, 620), (64, 7, 380)];
 
 const GEMV_WARPS: usize = 16;
+const GEMV_SLOTS: usize = 4;
 /// Bytes of one slot in the rings of all of a `gemv` block's warps.
 const GEMV_SLOT: usize = GEMV_WARPS * 16 * LINE;
 /// The most shared memory that the activations of a `gemv` block may take.
@@ -25,13 +28,14 @@ fn staged_bytes(rows: usize, channels: usize) -> usize {
     rows * (channels * 2 + 64)
 }
 
-/// The most tokens that `gemv` can take if each brings `rows` rows of `channels`.
-pub fn few_tokens(rows: usize, channels: usize) -> usize {
-    [8, 4, 2, 1]
-        .into_iter()
-        .find(|tokens| staged_bytes(tokens * rows, channels) <= GEMV_STAGED)
-        .unwrap_or(0)
-        .min(crate::tune("FEW", 8))
+/// The most tokens that `gemv` can take. It knows nothing of groups.
+pub fn few_tokens(config: &Config) -> usize {
+    let dense = config.hidden.max(config.heads * config.head_dim).max(config.dense_inner);
+    let (rows, inner) = config.routing.map_or((0, 0), |routing| (routing.top_k, routing.inner));
+    let fits = |&tokens: &usize| {
+        staged_bytes(tokens, dense).max(staged_bytes(tokens * rows, inner)) <= GEMV_STAGED
+    };
+    [8, 4, 2, 1].into_iter().find(fits).filter(|_| config.shard.ranks == 1).unwrap_or(0)
 }
 
 /// One product of the forward pass.
@@ -47,16 +51,29 @@ pub struct Projection<'a> {
     pub guest: bool,
 }
 
-/// How `gemm` cuts a product.
+/// How `gemm` tiles a product.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Cut {
-    entry: usize,
-    /// Partial sums for each row.
-    pub parts: usize,
+pub struct Tactic {
+    /// An index in [`TILES`].
+    pub entry: u8,
+    /// Tiles are dealt down so many row tiles before they go across.
+    pub band: u8,
 }
 
-impl Cut {
-    pub const WIDEST: Self = Self { entry: 0, parts: 1 };
+impl Tactic {
+    pub const USUAL: Self = Self { entry: 0, band: 16 };
+
+    /// What is worth trying for the experts' first product or their second, the usual one first.
+    pub fn candidates(gate: bool) -> impl Iterator<Item = Self> {
+        (0..if gate { 1 } else { 2 }).flat_map(|entry| [16, 4, 64].map(|band| Self { entry, band }))
+    }
+}
+
+/// A tactic, and into how many partial sums it splits each row.
+#[derive(Clone, Copy)]
+pub struct Cut {
+    tactic: Tactic,
+    pub parts: usize,
 }
 
 impl<'a> Projection<'a> {
@@ -70,8 +87,12 @@ impl<'a> Projection<'a> {
 }
 
 impl Program {
-    fn rows(&self, projection: Projection) -> usize {
-        if projection.by_reads { self.sizes.reads } else { self.sizes.tokens }
+    pub(super) fn rows(&self, projection: Projection) -> usize {
+        match projection {
+            Projection { by_reads: true, .. } => self.sizes.reads,
+            Projection { routed: true, .. } => self.expert_tokens(),
+            _ => self.sizes.tokens,
+        }
     }
 
     pub(super) fn fan_out(&self, projection: Projection) -> usize {
@@ -88,36 +109,44 @@ impl Program {
 
     /// The cut that should end soonest, given whether the result may come in parts.
     pub(super) fn cut(&self, projection: Projection, splittable: bool) -> Cut {
+        if projection.routed || projection.sink == Sink::Gate {
+            let tactics = &self.setting.tactics;
+            let tuned = tactics
+                .get(self.sizes.slots.next_power_of_two().ilog2() as usize)
+                .or(tactics.last());
+            let tuned = tuned
+                .filter(|_| projection.routed)
+                .map(|both| both[usize::from(projection.sink != Sink::Gate)]);
+            return Cut { tactic: tuned.unwrap_or(Tactic::USUAL), parts: 1 };
+        }
         let (rows, Matrix { columns, depth, .. }) = (self.rows(projection), *projection.matrix);
         let most = if splittable && rows <= MAX_SPLIT_ROWS { depth.min(MAX_PARTS) } else { 1 };
         let cycles = |cut: &Cut| {
-            let (width, _, block) = TILES[cut.entry];
+            let (width, _, block) = TILES[usize::from(cut.tactic.entry)];
             let tiles = rows.div_ceil(TILE_ROWS) * columns.div_ceil(width) * cut.parts;
             let tile = depth.div_ceil(cut.parts) * block + 500 + 4 * width;
             tiles.div_ceil(self.setting.multiprocessors) * tile
                 + cut.parts * (100 + rows * columns / 1000)
         };
-        let cuts =
-            (0..TILES.len()).flat_map(|entry| (1..=most).map(move |parts| Cut { entry, parts }));
-        cuts.min_by_key(cycles).unwrap_or(Cut::WIDEST)
+        let cuts = (0..TILES.len() as u8).flat_map(|entry| {
+            (1..=most).map(move |parts| Cut { tactic: Tactic { entry, ..Tactic::USUAL }, parts })
+        });
+        cuts.min_by_key(cycles).expect("there is a tile and a part")
     }
 
     /// Whether nearly every expert will be picked, so that their weights can be fetched unasked.
     fn warms_up(&self, projection: Projection) -> bool {
         let experts = self.setting.config.routing.map_or(0, |routing| routing.experts);
-        !self.final_layer
-            && self.sizes.tokens * self.fan_out(projection) >= 2 * experts
-            && crate::tune("WARM", 1) == 1
+        !self.final_layer && self.rows(projection) * self.fan_out(projection) >= 2 * experts
     }
 
     /// `Lists` of `kernels/experts.cuh`.
     pub(super) fn lists(&self) -> Result<[u64; 3]> {
-        let experts = self.setting.config.routing.map_or(0, |routing| routing.experts);
-        let counts = self.space(Space::Counts, experts * COUNTER_BYTES)?;
+        let (experts, tokens) = (local_experts(&self.setting.config), self.expert_tokens());
         Ok([
-            counts,
-            self.space(Space::Lists, experts * self.sizes.tokens * 8)?,
-            self.sizes.tokens as u64,
+            self.space(Space::Counts, experts * COUNTER_BYTES)?,
+            self.space(Space::Lists, experts * tokens * 8)?,
+            tokens as u64,
         ])
     }
 
@@ -128,7 +157,8 @@ impl Program {
         input: Operand,
         output: Operand,
     ) -> Result<()> {
-        let (matrix, (width, stages, _)) = (projection.matrix, TILES[cut.entry]);
+        let (matrix, (width, stages, _)) =
+            (projection.matrix, TILES[usize::from(cut.tactic.entry)]);
         let columns = padded(matrix.columns);
         let arguments =
             self.arguments().wide(matrix.fields).wide(input).wide(output).wide(self.lists()?);
@@ -141,6 +171,7 @@ impl Program {
             .int(columns)
             .int(cut.parts)
             .int(projection.by_reads.into())
+            .int(cut.tactic.band.into())
             .int(stage_rows)
             .int(self.warms_up(projection).into());
 
@@ -155,7 +186,7 @@ impl Program {
             shared_bytes: aligned(stages * (stage_rows + width) * LINE),
             spread: true,
         };
-        let kernel = (Module::Gemm(projection.product()), cut.entry);
+        let kernel = (Module::Gemm(projection.product()), cut.tactic.entry.into());
         self.push(kernel, grid, arguments, self.product_work(projection));
         Ok(())
     }
@@ -181,20 +212,18 @@ impl Program {
         let blocks = self.setting.multiprocessors.min(items);
         let staged = staged_bytes(rows, channels);
         let wanted = items.div_ceil(blocks) * units.div_ceil(GEMV_WARPS);
+        // Besides the rings: the warps' sums, barriers and routing, and the staged activations.
         let kept_tiles = if sink == Sink::Add { 1 } else { (8 / tokens).max(2) };
         let fixed = tokens * (kept_tiles * 1024 + 300) + 1800 + staged + LINE;
         let slots = ((HALF_SHARED - 128).saturating_sub(fixed) / GEMV_SLOT)
             .max(2)
             .min(wanted)
-            .min(crate::tune("SLOTS", 4));
+            .min(GEMV_SLOTS);
         let shared_bytes = slots * GEMV_SLOT + staged + LINE;
         let grid =
             Grid { blocks, threads: GEMV_WARPS * 32, shared_bytes, spread: !projection.guest };
 
-        let paced = tokens <= crate::tune("PACED", 1)
-            && !projection.guest
-            && !projection.by_reads
-            && sink != Sink::Gate;
+        let paced = tokens == 1 && !projection.guest && !projection.by_reads && sink != Sink::Gate;
         let router_logits = self.setting.workspace.get(Space::RouterLogits).address();
         let arguments =
             self.arguments().wide(matrix.fields).wide([input, norm, router_logits, output]);

@@ -12,14 +12,15 @@ pub const FP8: Shapes = Shapes {
     inner: 384,
     heads: [16, 2, 128],
     head_norms: true,
-    routing: Routing { experts: 12, top_k: 4, normalize: true },
+    fp8_cache: false,
+    routing: Routing { experts: 12, top_k: 4, inner: 0, normalize: true },
 };
 /// Deeper than one round of any kernel's threads, with heads narrower than a scale.
 const FP8_WIDE: Shapes = Shapes {
     hidden: 2304,
     inner: 128,
     heads: [6, 1, 64],
-    routing: Routing { experts: 130, top_k: 8, normalize: false },
+    routing: Routing { experts: 130, top_k: 8, inner: 0, normalize: false },
     ..FP8
 };
 /// SmolLM2's widths, which end in half a tile.
@@ -29,7 +30,7 @@ const BF16_ODD: Shapes = Shapes {
     inner: 320,
     heads: [9, 3, 64],
     head_norms: false,
-    routing: Routing { experts: 7, top_k: 3, normalize: true },
+    routing: Routing { experts: 7, top_k: 3, inner: 0, normalize: true },
     ..FP8
 };
 /// The largest group of heads, and one expert a token.
@@ -38,20 +39,38 @@ const BF16_GROUPED: Shapes = Shapes {
     hidden: 1024,
     inner: 1152,
     heads: [32, 2, 128],
-    routing: Routing { experts: 3, top_k: 1, normalize: false },
+    routing: Routing { experts: 3, top_k: 1, inner: 0, normalize: false },
     ..FP8
 };
 
+const ALL: [Shapes; 4] = [FP8, FP8_WIDE, BF16_ODD, BF16_GROUPED];
+const BOTH_CACHES: [Shapes; 6] = [
+    FP8,
+    FP8_WIDE,
+    BF16_ODD,
+    BF16_GROUPED,
+    Shapes { fp8_cache: true, ..FP8 },
+    Shapes { fp8_cache: true, ..BF16_ODD },
+];
+
 /// Runs the steps on both back ends, and fails if any row of what `block` adds is further from the
 /// reference than rounding explains.
-fn compare(block: Block, steps: &[Vec<Slice>]) {
+fn compare(block: Block, all: &[Shapes], steps: &[Vec<Slice>]) {
     let mut failures = Vec::new();
-    for shapes in [FP8, FP8_WIDE, BF16_ODD, BF16_GROUPED] {
+    for &shapes in all {
         // Rounding the input of the last product to FP8 costs 2.7% on average.
-        let tolerance = if shapes.dtype == Dtype::Fp8 { 0.06 } else { 0.025 };
+        let tolerance = match shapes {
+            Shapes { fp8_cache: true, .. } => 0.12,
+            Shapes { dtype: Dtype::Fp8, .. } => 0.045,
+            _ => 0.025,
+        };
         let (mut cpu, mut gpu) = rigs(&shapes);
         let mut errors = Vec::new();
-        for slices in steps {
+        for (index, slices) in (0..).zip(steps) {
+            // The first half of the steps run as tuned, and the rest go through every tactic.
+            if usize::from(index) >= steps.len() / 2 {
+                gpu.force_tactics([index % 3, index % 6]);
+            }
             let before = cpu.residual(Block::Embed, slices);
             assert_eq!(gpu.residual(Block::Embed, slices), before, "the embedding of {shapes:?}");
             let (want, got) = (cpu.residual(block, slices), gpu.residual(block, slices));
@@ -86,13 +105,13 @@ fn token_counts() -> Vec<Vec<Slice>> {
 #[test]
 #[ignore = "needs a Hopper GPU"]
 fn dense_mlps_match_the_cpu() {
-    compare(Block::Dense, &token_counts());
+    compare(Block::Dense, &ALL, &token_counts());
 }
 
 #[test]
 #[ignore = "needs a Hopper GPU"]
 fn routing_and_experts_match_the_cpu() {
-    compare(Block::Experts, &token_counts());
+    compare(Block::Experts, &ALL, &token_counts());
 }
 
 /// Steps from lists of (row, new tokens), each row going on from where it was.
@@ -120,7 +139,7 @@ fn prefill_attention_matches_the_cpu() {
         vec![(15, 2)],
         vec![(15, 130)],
     ];
-    compare(Block::Attention, &continuing(steps));
+    compare(Block::Attention, &BOTH_CACHES, &continuing(steps));
 }
 
 #[test]
@@ -132,5 +151,5 @@ fn decode_attention_matches_the_cpu_alone_and_beside_prefill() {
     let first =
         [decodes(1), decodes(1), prompts, vec![(1, 1)], mixed, vec![(2, 1), (10, 3), (1, 1)]];
     let batches = [2, 3, 8, 9, 33, 129, 257, 7].map(decodes);
-    compare(Block::Attention, &continuing(first.into_iter().chain(batches)));
+    compare(Block::Attention, &BOTH_CACHES, &continuing(first.into_iter().chain(batches)));
 }

@@ -10,7 +10,7 @@ use baton_cuda::Cuda;
 use baton_model::seeded::{vector, weight};
 use baton_model::{
     Backend, Chunk, Config, Dtype, HeadNorms, Input, Limits, MlpWeights, Page, Picked, Read,
-    Result, Routing, Row, Step, Tensor, Weight,
+    Result, Routing, Row, Shard, Step, Tensor, Weight,
 };
 use half::bf16;
 
@@ -28,6 +28,7 @@ pub struct Shapes {
     /// Query heads, KV heads and their size.
     pub heads: [usize; 3],
     pub head_norms: bool,
+    pub fp8_cache: bool,
     pub routing: Routing,
 }
 
@@ -61,6 +62,8 @@ impl Shapes {
         let [heads, kv_heads, head_dim] = self.heads;
         let pairs = head_dim / 2;
         Config {
+            shard: Shard::ALONE,
+            dense_inner: self.inner,
             vocab: self.vocab,
             hidden: self.hidden,
             layers: 3,
@@ -76,7 +79,7 @@ impl Shapes {
             embedding_scale: 2.0,
             residual_scale: 0.75,
             logit_scale: 1.25,
-            routing: Some(self.routing),
+            routing: Some(Routing { inner: self.inner, ..self.routing }),
         }
     }
 
@@ -178,7 +181,7 @@ pub fn rigs(shapes: &Shapes) -> (Rig<Cpu>, Rig<Cuda>) {
     let config = shapes.config();
     (
         Rig::new(shapes, Cpu::new(&config, 1).unwrap()),
-        Rig::new(shapes, Cuda::new(&config, 0, 1).unwrap()),
+        Rig::new(shapes, Cuda::new(&config, 0, 1).unwrap().with_fp8_cache(shapes.fp8_cache)),
     )
 }
 
@@ -196,6 +199,8 @@ impl<B: Backend> Rig<B> {
                 step_reads: 300,
             })
             .unwrap();
+        let tactics = device.tune().unwrap();
+        device.set_tactics(&tactics).unwrap();
         Self { device, layer, vocab: shapes.vocab as u32, page_tokens }
     }
 
@@ -223,8 +228,13 @@ impl<B: Backend> Rig<B> {
                 reads: slice.reads.clone(),
             }
         };
-        let step = Step { chunks: slices.iter().map(chunk).collect() };
+        let step = Step { chunks: slices.iter().map(chunk).collect(), group_tokens: 0 };
         self.device.launch(&step, &|device| self.layer.forward(block, device)).unwrap();
+    }
+
+    /// Runs the experts' products by the same pair of candidates at every size.
+    pub fn force_tactics(&mut self, tactics: [u8; 2]) {
+        self.device.set_tactics(&tactics).unwrap();
     }
 
     pub fn finish(&mut self) -> Vec<Picked> {

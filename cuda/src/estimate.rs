@@ -1,0 +1,109 @@
+//! What a GPU can hold of a model, from sizes alone. The back end plans by the same figures.
+
+use baton_model::{Config, Error, Limits, Profile, Result, Strategy};
+
+use crate::descriptor::{Descriptor, PAGE_TOKENS};
+use crate::{exchange, workspace};
+
+/// Steps in flight.
+pub(crate) const DEPTH: u32 = 2;
+/// Memory that the driver takes for a process before it loads anything.
+const CONTEXT_BYTES: u64 = 768 << 20;
+/// Memory that it takes later, for kernels and graphs, and that NCCL takes.
+const GROWTH_BYTES: u64 = 768 << 20;
+/// Those of an H100 SXM or an H200.
+const MULTIPROCESSORS: usize = 132;
+
+/// One rank on one GPU.
+#[derive(Clone)]
+pub struct Estimate {
+    pub(crate) config: Config,
+    pub(crate) device: String,
+    pub(crate) multiprocessors: usize,
+    pub(crate) fp8_cache: bool,
+    /// The rank's share of the GPU, less its weights.
+    pub(crate) memory: u64,
+}
+
+impl Estimate {
+    /// For a rank with `weight_bytes` of weights, and `gpu_bytes` to itself.
+    pub fn new(config: &Config, weight_bytes: u64, gpu_bytes: u64) -> Result<Self> {
+        check_shapes(config)?;
+        let memory = gpu_bytes.saturating_sub(CONTEXT_BYTES + weight_bytes);
+        Ok(Self {
+            config: config.clone(),
+            device: "GPU".into(),
+            multiprocessors: MULTIPROCESSORS,
+            fp8_cache: false,
+            memory,
+        })
+    }
+
+    /// Keeps keys and values in FP8.
+    pub fn with_fp8_cache(self, fp8_cache: bool) -> Self {
+        Self { fp8_cache, ..self }
+    }
+
+    /// See [`Engine::profile`](baton_model::Engine::profile).
+    pub fn profile(&self) -> Profile {
+        let config = &self.config;
+        let (rows, context, ranks) = (512, config.max_context as u32, config.shard.ranks);
+        // A rank's workspace grows with the tokens of the whole group.
+        let step_tokens = (16_384 / ranks).next_power_of_two().max(2048);
+        let preferred = Limits {
+            rows,
+            pages: rows.saturating_mul(context.div_ceil(PAGE_TOKENS)),
+            context,
+            step_tokens,
+            step_reads: 1024,
+        };
+        let bytes = |pages| self.plan(&Limits { pages, ..preferred }).iter().sum::<usize>() as u64;
+        Profile {
+            device: self.device.clone(),
+            page_tokens: PAGE_TOKENS,
+            page_bytes: bytes(1) - bytes(0),
+            memory: self.memory.saturating_sub(GROWTH_BYTES),
+            preferred,
+            mixed_step_tokens: 2880,
+            // Attention runs in bf16, at about half the rate of FP8 products and their surroundings.
+            keys_per_token: config.keys_per_token() * 5 / 8,
+            max_context: context,
+            strategies: if ranks > 1 { exchange::STRATEGIES.into() } else { Vec::new() },
+            depth: DEPTH,
+        }
+    }
+
+    /// See [`Engine::workspace_bytes`](baton_model::Engine::workspace_bytes).
+    pub fn workspace_bytes(&self, limits: &Limits, strategy: Option<Strategy>) -> u64 {
+        let exchange =
+            strategy.map_or(0, |strategy| exchange::bytes(&self.config, limits, strategy));
+        (self.plan(&Limits { pages: 0, ..*limits }).iter().sum::<usize>() + exchange) as u64
+    }
+
+    pub(crate) fn plan(&self, limits: &Limits) -> Vec<usize> {
+        let descriptor = Descriptor::new(&self.config, self.multiprocessors);
+        workspace::plan(&self.config, self.fp8_cache, limits, &descriptor)
+    }
+}
+
+fn check_shapes(config: &Config) -> Result<()> {
+    let Config { hidden, head_dim, vocab, .. } = *config;
+    let (group, ranks) = (config.heads / config.kv_heads, config.shard.ranks as usize);
+    let (experts, top_k) =
+        config.routing.map_or((0, 0), |routing| (routing.experts, routing.top_k));
+    let needs = [
+        ([64, 128].contains(&head_dim), "a head size of 64 or 128", head_dim),
+        (hidden % 64 == 0, "a hidden size of 64n", hidden),
+        (group <= 16, "at most 16 query heads to a KV head", group),
+        (experts <= 1024, "at most 1,024 experts", experts),
+        (top_k <= 32, "at most 32 experts a token", top_k),
+        (vocab <= 1 << 19, "a vocabulary of at most 524,288", vocab),
+        (ranks <= exchange::MAX_RANKS, "at most 32 ranks in a group", ranks),
+    ];
+    match needs.iter().find(|(holds, ..)| !holds) {
+        Some((_, need, actual)) => {
+            Err(Error::Checkpoint(format!("the GPU needs {need}, not {actual}")))
+        }
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,211 @@
+//! A rank's connection to its group for one epoch: one workspace for all layers, and an endpoint.
+//!
+//! The device's thread never blocks in the driver on a peer. It polls, so it sees the epoch end and
+//! releases its own stream. The steps in flight then run on over garbage, some of which may reach a
+//! peer that has yet to hear of the end. So a rank marks itself *tainted* before it releases, in a
+//! way that arrives before that garbage counts, and no step's answers are used once any rank is.
+
+mod nccl;
+mod one_sided;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use baton_model::{Config, Error, Limits, Peers, Result, Shard, Strategy};
+use bytes::Bytes;
+
+use crate::descriptor::bucket;
+use crate::driver::{Buffer, Gpu, Mark};
+use crate::program::{Link, Post, Program};
+use crate::workspace::parcel_bytes;
+
+pub const STRATEGIES: [Strategy; 3] =
+    [Strategy::OneSided, Strategy::NcclSendRecv, Strategy::NcclAllGather];
+/// A token's target ranks are the bits of a word.
+pub const MAX_RANKS: usize = 32;
+
+/// The workspace starts with a word for each rank's taint, one for each to probe, the table of
+/// bases, and two flags for each. The inboxes follow, and for NCCL an outbox.
+const TAINTS: usize = 0;
+const PROBES: usize = TAINTS + 4 * MAX_RANKS;
+const BASES: usize = PROBES + 4 * MAX_RANKS;
+const FLAGS: usize = BASES + 8 * MAX_RANKS;
+const INBOXES: usize = FLAGS + 16 * MAX_RANKS;
+
+fn inbox_bytes(config: &Config, limits: &Limits) -> usize {
+    config.shard.ranks as usize * bucket(limits.step_tokens as usize) * parcel_bytes(config, false)
+}
+
+/// The size of a strategy's workspace.
+pub fn bytes(config: &Config, limits: &Limits, strategy: Strategy) -> usize {
+    INBOXES + inbox_bytes(config, limits) * if strategy == Strategy::OneSided { 2 } else { 3 }
+}
+
+/// What a transport does besides exchanging.
+trait Transport: Send + Sync {
+    /// Ends a step's launches with whatever tells the peers of a taint.
+    fn seal(self: Arc<Self>, program: &mut Program) -> Result<()>;
+    /// Reports a failure that the stream does not show.
+    fn health(&self) -> Result<()>;
+    /// Taints this rank, and then lets its stream past every wait for a peer.
+    fn release(&self) -> Result<()>;
+}
+
+/// What both transports are set up from.
+struct Setup {
+    gpu: Gpu,
+    /// A stream that is free while the other waits.
+    aside: Gpu,
+    shard: Shard,
+    peers: Arc<dyn Peers>,
+    ended: Arc<AtomicBool>,
+    inbox_bytes: usize,
+}
+
+impl Setup {
+    /// Tells every rank how a stage went here, and fails on all if it failed on any. Returns this
+    /// rank's result, and what `share` made of each rank's.
+    fn agree<T>(
+        &self,
+        own: Result<T>,
+        share: impl FnOnce(&T) -> Vec<u8>,
+    ) -> Result<(T, Vec<Bytes>)> {
+        let message = match &own {
+            Ok(result) => [vec![1], share(result)].concat(),
+            Err(error) => format!("\0{error}").into_bytes(),
+        };
+        let heard = self.peers.exchange(vec![message.into(); self.shard.ranks as usize]);
+        let (own, mut heard) = (own?, heard?);
+        for (rank, message) in heard.iter_mut().enumerate() {
+            if message.split_to(message.len().min(1))[..] != [1] {
+                return Err(Error::Device(format!(
+                    "rank {rank}: {}",
+                    String::from_utf8_lossy(message)
+                )));
+            }
+        }
+        Ok((own, heard))
+    }
+
+    fn workspace(&self, bytes: usize) -> Result<Buffer> {
+        let buffer = Buffer::new(&self.gpu, bytes)?;
+        buffer.put(0, &[0u8; INBOXES])?;
+        self.gpu.mark()?.wait()?;
+        Ok(buffer)
+    }
+
+    /// The post of a workspace in which kernels write to `outboxes` from each rank's `bases`.
+    fn post(
+        &self,
+        workspace: &Buffer,
+        bases: &[u64],
+        direct: bool,
+        collective: bool,
+    ) -> Result<Post> {
+        workspace.put(BASES, bases)?;
+        let [first, second, outbox] =
+            [0, 1, 2].map(|index| (INBOXES + index * self.inbox_bytes) as u64);
+        let base = workspace.address();
+        let outboxes = if direct { [first, second] } else { [outbox; 2] };
+        Ok(Post {
+            inboxes: [base + first, base + second],
+            bytes: self.inbox_bytes,
+            bases: base + BASES as u64,
+            outboxes,
+            direct,
+            collective,
+        })
+    }
+
+    /// Waits for the stream, unless the epoch ends first.
+    fn wait(&self, mark: &Mark, transport: &dyn Transport) -> Result<()> {
+        while !mark.is_done()? {
+            if self.ended.load(Ordering::Relaxed) {
+                return Err(Error::Aborted);
+            }
+            transport.health()?;
+            std::thread::yield_now();
+        }
+        Ok(())
+    }
+}
+
+/// A transport that has passed its probe.
+struct Opened {
+    link: Link,
+    post: Post,
+    transport: Arc<dyn Transport>,
+    workspace: Arc<Buffer>,
+}
+
+pub struct Connection {
+    opened: Opened,
+    setup: Setup,
+}
+
+impl Connection {
+    /// All ranks call it together. If it fails, nothing is held and no peer is left waiting.
+    pub fn open(
+        gpu: &Gpu,
+        config: &Config,
+        limits: &Limits,
+        strategy: Strategy,
+        peers: Arc<dyn Peers>,
+    ) -> Result<Self> {
+        let ended = Arc::new(AtomicBool::new(false));
+        let flag = ended.clone();
+        peers.on_abort(Box::new(move || flag.store(true, Ordering::Relaxed)));
+        let aside = gpu.aside().inspect_err(|_| peers.abort())?;
+        let setup = Setup {
+            gpu: gpu.clone(),
+            aside,
+            shard: config.shard,
+            peers,
+            ended,
+            inbox_bytes: inbox_bytes(config, limits),
+        };
+        let bytes = bytes(config, limits, strategy);
+        let opened = match strategy {
+            Strategy::OneSided => one_sided::open(&setup, bytes)?,
+            _ => nccl::open(&setup, bytes, strategy == Strategy::NcclAllGather)?,
+        };
+        Ok(Self { opened, setup })
+    }
+
+    pub fn link(&mut self) -> &mut Link {
+        &mut self.opened.link
+    }
+
+    pub fn post(&self) -> Post {
+        self.opened.post
+    }
+
+    /// Ends a step's launches.
+    pub fn seal(&self, program: &mut Program) -> Result<()> {
+        self.opened.transport.clone().seal(program)
+    }
+
+    /// Waits for the stream to reach `mark` with nothing but good data behind it.
+    pub fn wait(&self, mark: &Mark) -> Result<()> {
+        self.setup.wait(mark, &*self.opened.transport).map_err(|error| self.blame(error))?;
+        let taints = self.opened.workspace.read::<u32>(&self.setup.aside, TAINTS, MAX_RANKS)?;
+        if taints.iter().any(|&taint| taint != 0) { Err(Error::Aborted) } else { Ok(()) }
+    }
+
+    /// A transport fails when a peer goes away, which ends the epoch and not this rank.
+    pub fn blame(&self, error: Error) -> Error {
+        if self.opened.transport.health().is_ok() {
+            return error;
+        }
+        tracing::warn!("the exchange ended: {error}");
+        Error::Aborted
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        if let Err(error) = self.opened.transport.release() {
+            tracing::warn!("the exchange could not be released: {error}");
+        }
+    }
+}
