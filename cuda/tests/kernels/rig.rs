@@ -87,7 +87,7 @@ impl Shapes {
     fn table(&self) -> Weight {
         let (mut random, mut size) = (fastrand::Rng::with_seed(1), 1.0);
         let values = (0..self.vocab * self.hidden).flat_map(|index| {
-            if index % self.hidden % 128 == 0 {
+            if (index % self.hidden).is_multiple_of(128) {
                 size = if self.hidden > 128 { [0.5, 1.0, 2.0][random.usize(..3)] } else { 1.0 };
             }
             bf16::from_f32(if random.bool() { size } else { -size }).to_le_bytes()
