@@ -52,6 +52,24 @@ fn a_port_in_use_is_named_before_anything_is_fetched() {
 }
 
 #[test]
+fn an_open_port_for_workers_or_an_impossible_split_is_refused_before_the_download() {
+    let hub = Hub::serve(Folder::of(Seeded::Llama));
+    let up = |option| Process::run(&mut hub.baton(&["up", Hub::MODEL, option]), "");
+    up("--internal=0.0.0.0:0").failed_with(&["needs a secret"]);
+    assert_eq!(hub.take_asked(), [""; 0]);
+    up("--tensor-parallel=4").failed_with(&["cannot split over 4 ranks"]);
+    assert_eq!(hub.take_asked(), ["listing", "config.json"]);
+}
+
+#[test]
+fn a_context_or_a_strategy_that_cannot_be_had_is_named() {
+    let folder = Folder::of(Seeded::GraniteMoe);
+    let up = |option| Process::run(&mut baton(&["up", folder.path(), "--ranks=2", option]), "");
+    up("--max-context=4097").failed_with(&["--max-context 4097", "4096"]);
+    up("--strategy=one-sided").failed_with(&["--strategy one-sided", "sockets"]);
+}
+
+#[test]
 fn without_a_gpu_cuda_is_refused_and_auto_takes_the_cpu() {
     let folder = Folder::of(Seeded::Llama);
     let up = |device| {

@@ -14,8 +14,8 @@ const ON_GPU: [&str; 4] =
 
 /// Bounds on the mean distance of log-probabilities, in nats. Single tokens stray further, where
 /// rounding changes which experts they go to.
-const BF16: f32 = 0.03;
-const FP8: f32 = 0.10;
+pub const BF16: f32 = 0.03;
+pub const FP8: f32 = 0.10;
 /// How many times the bound one request's own mean may be.
 const ONE_REQUEST: f32 = 3.0;
 const OUTPUT: usize = 32;
@@ -90,6 +90,7 @@ fn agrees(kind: Seeded, bound: f32) {
         let ask = if together { Cluster::ask_together } else { Cluster::ask_alone };
         let replies = ask(&gpu, Via::Grpc, &requests);
 
+        assert!(replies.iter().all(|reply| reply.ids.len() == OUTPUT));
         let judge = |((seed, length), reply)| distances(&cpu, &random_ids(seed, length), reply);
         let each: Vec<_> = cases().zip(&replies).map(judge).collect();
         let all = mean(&each.concat());
@@ -105,15 +106,15 @@ fn agrees(kind: Seeded, bound: f32) {
 
 /// For each token, how far its log-probability is from the CPU's. For a generated one, at least how
 /// far the CPU puts it below the best.
-fn distances(cpu: &Cluster, prompt: &[u32], reply: &Reply) -> Vec<f32> {
-    assert_eq!(reply.ids.len(), OUTPUT);
+pub fn distances(cpu: &Cluster, prompt: &[u32], reply: &Reply) -> Vec<f32> {
+    let output = reply.ids.len();
     let tokens = [prompt, &reply.ids].concat();
     let request = json!({ "prompt": tokens, "max_tokens": 0, "echo": true, "logprobs": 1 });
     let reference = cpu.ask(Via::Grpc, &request).scores;
 
     let mut distances: Vec<_> =
-        reference.iter().rev().take(OUTPUT).map(|score| score.best - score.logprob).collect();
-    distances.resize(OUTPUT.max(reply.scores.len()), 0.0);
+        reference.iter().rev().take(output).map(|score| score.best - score.logprob).collect();
+    distances.resize(output.max(reply.scores.len()), 0.0);
     let pairs = reply.scores.iter().rev().zip(reference.iter().rev());
     for (distance, (got, want)) in distances.iter_mut().zip(pairs) {
         assert!(got.logprob.is_finite(), "a log-probability is {}", got.logprob);
@@ -122,6 +123,6 @@ fn distances(cpu: &Cluster, prompt: &[u32], reply: &Reply) -> Vec<f32> {
     distances
 }
 
-fn mean(values: &[f32]) -> f32 {
+pub fn mean(values: &[f32]) -> f32 {
     values.iter().sum::<f32>() / values.len() as f32
 }

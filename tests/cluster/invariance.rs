@@ -47,7 +47,7 @@ fn two_groups_share_the_work_and_answer_as_one_does() {
 }
 
 /// Prompts on either side of a page, greedy and sampled. The last one is also scored.
-fn mixture() -> Vec<Value> {
+pub fn mixture() -> Vec<Value> {
     vec![
         greedy(1, 1, 8),
         sampled(2, 15, 8),

@@ -7,10 +7,14 @@ mod by_hand;
 mod calls;
 mod clients;
 mod download;
+mod faults;
 mod golden;
 mod gpu;
+mod gpu_groups;
+mod groups;
 mod invariance;
 mod lifecycle;
+mod plan;
 
 use baton_tests::random_ids;
 use serde_json::{Value, json};

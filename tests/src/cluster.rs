@@ -44,6 +44,23 @@ impl Cluster {
         Self { process, http, grpc, internal, channel, runtime }
     }
 
+    /// The command for one of its workers.
+    pub fn worker(&self, group: u32, rank: u32) -> Command {
+        let seat = [format!("--group={group}"), format!("--rank={rank}")];
+        let mut command = baton(&["worker", "--coordinator", &self.internal]);
+        command.args(seat);
+        command
+    }
+
+    /// Waits until exactly so many workers are in `state`.
+    #[track_caller]
+    pub fn until(&self, count: usize, state: &str) {
+        eventually(&format!("{count} workers are {state}"), || {
+            let found = self.workers().into_iter().filter(|worker| worker["state"] == state);
+            (found.count() == count).then_some(())
+        });
+    }
+
     /// A client of the public gRPC service.
     pub fn inference(&self) -> InferenceClient<Channel> {
         InferenceClient::new(self.channel.clone())

@@ -96,9 +96,12 @@ impl Process {
 
     /// Waits for a line of standard error that holds `words`.
     pub fn logged(&self, words: &str) -> String {
-        eventually(&format!("`{words}` is logged"), || {
-            self.stderr.text().lines().find(|line| line.contains(words)).map(String::from)
-        })
+        eventually(&format!("`{words}` is logged"), || self.log(words).into_iter().next())
+    }
+
+    /// The lines of standard error so far that hold `words`.
+    pub fn log(&self, words: &str) -> Vec<String> {
+        self.stderr.text().lines().filter(|line| line.contains(words)).map(String::from).collect()
     }
 
     /// Waits for it to exit and for its output to close.

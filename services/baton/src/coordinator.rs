@@ -3,6 +3,7 @@
 use std::fmt;
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Error, Result, anyhow};
 use baton_coordinator::{Coordinator, Settings, Status};
@@ -21,7 +22,7 @@ pub async fn run(options: cli::Coordinator) -> Result<()> {
     let mut front = Front::start(&options.cluster, ports, fetched).await?;
     let (model, internal) = (front.status().borrow().model.clone(), addresses.internal);
     println!("Waiting for workers\n  Model     {model}\n{addresses}\n");
-    println!("Start one with `baton worker --coordinator {internal}`.");
+    println!("Start each with `baton worker --coordinator {internal} --group G --rank I`.");
     Err(front.failed().await)
 }
 
@@ -40,7 +41,7 @@ impl fmt::Display for Addresses {
     }
 }
 
-/// Taken first of all, so that a port in use costs no download and no load.
+/// Taken first of all, so that a port that is in use or unsafe costs no download and no load.
 pub struct Ports {
     pub addresses: Addresses,
     http: TcpListener,
@@ -62,6 +63,7 @@ impl Ports {
             grpc: grpc.local_addr()?,
             internal: internal.local_addr()?,
         };
+        baton_coordinator::check_port(addresses.internal, options.secret.as_deref())?;
         Ok(Self { addresses, http, grpc, internal })
     }
 }
@@ -74,8 +76,9 @@ pub struct Fetched {
 
 impl Fetched {
     pub async fn new(options: &Cluster, part: Part) -> Result<Self> {
-        let source = Source::parse(&options.model)?;
-        spawn_blocking(move || Ok(Self { folder: source.fetch(part)?, source })).await?
+        let (source, shard) =
+            (Source::parse(&options.group.model)?, options.group.layout().shard(0));
+        spawn_blocking(move || Ok(Self { folder: source.fetch(part, shard)?, source })).await?
     }
 }
 
@@ -89,15 +92,15 @@ impl Front {
     /// Starts to answer on all three ports.
     pub async fn start(options: &Cluster, ports: Ports, model: Fetched) -> Result<Self> {
         let Fetched { source, folder } = model;
-        let name = options.served_name.as_ref().unwrap_or(&options.model).clone();
+        let name = options.served_name.as_ref().unwrap_or(&options.group.model).clone();
         let settings = Settings {
             model: name.clone(),
             source: source.name().into(),
-            max_sequences: options.max_sequences,
-            cache_tokens: options.cache_tokens,
-            max_context: options.max_context,
+            prefill_hold: Duration::from_millis(options.prefill_hold_ms.into()),
+            warmup_timeout: Duration::from_secs(options.warmup_timeout.into()),
             queue: options.max_queue,
             secret: options.secret.clone(),
+            ..options.group.settings()
         };
         // First, so that workers load their weights while the tokenizer is built.
         let coordinator = Coordinator::start(settings, ports.internal)?;

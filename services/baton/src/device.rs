@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use baton_cpu::Cpu;
 use baton_cuda::Cuda;
-use baton_model::{Backend, Checkpoint, Config, Engine, Error};
+use baton_model::{Backend, Checkpoint, Config, Engine, Error, Shard};
 use clap::ValueEnum;
 
 /// What the user asks for.
@@ -57,16 +57,17 @@ impl Seat {
         Self { gpu, sharers: (0..workers).filter(|&other| gpu_of(other) == gpu).count() }
     }
 
-    /// Puts the checkpoint in `folder` on the device.
+    /// Puts a shard of the checkpoint in `folder` on the device.
     pub fn load(
         &self,
         folder: &Path,
+        shard: Shard,
         progress: &mut dyn FnMut(u64, u64),
     ) -> Result<Box<dyn Engine>> {
-        let config = Config::read(folder)?;
+        let config = Config::read_shard(folder, shard)?;
         match self.gpu {
-            Some(gpu) => load(folder, || Cuda::new(&config, gpu, self.sharers), progress),
-            None => load(folder, || Cpu::new(&config, self.sharers), progress),
+            Some(gpu) => load(folder, shard, || Cuda::new(&config, gpu, self.sharers), progress),
+            None => load(folder, shard, || Cpu::new(&config, self.sharers), progress),
         }
     }
 }
@@ -74,11 +75,12 @@ impl Seat {
 /// Reads the shards' headers while the back end starts, as both can take a good part of a second.
 fn load<B: Backend + 'static>(
     folder: &Path,
+    shard: Shard,
     start: impl FnOnce() -> baton_model::Result<B>,
     progress: &mut dyn FnMut(u64, u64),
 ) -> Result<Box<dyn Engine>> {
     let (backend, checkpoint) = std::thread::scope(|scope| {
-        let opening = scope.spawn(|| Checkpoint::open(folder));
+        let opening = scope.spawn(|| Checkpoint::open(folder, shard));
         (start(), opening.join().unwrap_or_else(|panic| resume_unwind(panic)))
     });
     Ok(baton_model::load(&checkpoint?, backend?, progress)?)

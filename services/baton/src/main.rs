@@ -4,6 +4,7 @@ mod chat;
 mod cli;
 mod coordinator;
 mod device;
+mod plan;
 mod source;
 mod status;
 mod terminal;
@@ -37,6 +38,7 @@ fn run(cli: Cli) -> Result<()> {
             Command::Coordinator(options) => until_signal(coordinator::run(options)).await,
             Command::Worker(options) => until_signal(worker::run(options)).await,
             Command::Chat(options) => chat::run(options).await,
+            Command::Plan(options) => plan::run(&options),
             Command::Status(options) => status::run(&options),
             Command::Bench(options) => baton_bench::run(*options, &mut std::io::stdout()).await,
         }

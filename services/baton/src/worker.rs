@@ -9,7 +9,7 @@ use crate::source::{Part, Source};
 use crate::terminal::{self, Bar, Unit};
 
 pub async fn run(options: Worker) -> Result<()> {
-    let Worker { coordinator, secret, role, group, rank, supervised, .. } = options;
+    let Worker { coordinator, secret, role, group, rank, advertise, supervised, .. } = options;
     let Worker { device, local_workers, local_index, .. } = options;
     ensure!(local_index < local_workers, "--local-index must be below --local-workers");
     if supervised {
@@ -20,17 +20,18 @@ pub async fn run(options: Worker) -> Result<()> {
     let gpus = device.gpus(|reason| terminal::say(format_args!("using the CPU: {reason}")))?;
     let seat = Seat::of(local_index, local_workers, gpus);
 
-    let load = move |model: &str, report: Progress| {
-        let folder = Source::parse(model)?.fetch(Part::Weights)?;
+    let load = move |model: &str, shard, report: Progress| {
+        let folder = Source::parse(model)?.fetch(Part::Weights, shard)?;
         let bar = (!supervised).then(|| Bar::start("Load weights".into(), Unit::Bytes));
-        let engine = seat.load(&folder, &mut |done, total| {
+        let engine = seat.load(&folder, shard, &mut |done, total| {
             report(done, total);
             bar.iter().for_each(|bar| bar.set(done, total));
         })?;
         bar.into_iter().for_each(Bar::finish);
         anyhow::Ok(engine)
     };
-    Err(baton_worker::run(Settings { coordinator, role, group, rank, secret }, load).await.into())
+    let settings = Settings { coordinator, role, group, rank, advertise, secret };
+    Err(baton_worker::run(settings, load).await.into())
 }
 
 /// Only the parent holds the other end of standard input, so it closes however the parent dies.

@@ -7,7 +7,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use baton_model::{Config, read_json};
+use baton_model::{Config, Shard, read_json};
 use hf_hub::Cache;
 
 use hub::Revision;
@@ -22,6 +22,8 @@ const OPTIONAL: [&str; 3] =
 /// How much of a checkpoint is needed.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Part {
+    /// The config alone.
+    Config,
     /// The config, the tokenizer and the template.
     Text,
     /// Those and the weights.
@@ -53,17 +55,17 @@ impl Source {
         name
     }
 
-    /// Gives the folder, downloading what it lacks. A model that cannot be served is refused from
-    /// its config, before any other file is fetched.
-    pub fn fetch(&self, part: Part) -> Result<PathBuf> {
+    /// Gives the folder, downloading what it lacks. A model that cannot be served, or split
+    /// into `shard`, is refused from its config before any other file is fetched.
+    pub fn fetch(&self, part: Part, shard: Shard) -> Result<PathBuf> {
         let folder = match self {
             Self::Folder(path) => path.into(),
             Self::Hub(name) => match cached(name, part) {
                 Some(folder) => folder,
-                None => return download(name, part),
+                None => return download(name, part, shard),
             },
         };
-        Config::read(&folder)?;
+        Config::read_shard(&folder, shard)?;
         Ok(folder)
     }
 }
@@ -76,19 +78,23 @@ fn is_hub_name(model: &str) -> bool {
 }
 
 fn cached(name: &str, part: Part) -> Option<PathBuf> {
-    let tokenizer = Cache::from_env().model(name.into()).get(TOKENIZER)?;
-    let folder = tokenizer.parent()?;
+    let last = if part == Part::Config { CONFIG } else { TOKENIZER };
+    let last = Cache::from_env().model(name.into()).get(last)?;
+    let folder = last.parent()?;
     let has = |file: &str| folder.join(file).exists();
     let complete =
-        has(CONFIG) && (part == Part::Text || shards(folder).ok()?.iter().all(|s| has(s)));
+        has(CONFIG) && (part != Part::Weights || shards(folder).ok()?.iter().all(|s| has(s)));
     complete.then(|| folder.into())
 }
 
-fn download(name: &str, part: Part) -> Result<PathBuf> {
+fn download(name: &str, part: Part, shard: Shard) -> Result<PathBuf> {
     let revision = Revision::latest(name)?;
     let folder = revision.folder();
     revision.download(CONFIG)?;
-    Config::read(&folder).with_context(|| format!("cannot serve {name}"))?;
+    Config::read_shard(&folder, shard).with_context(|| format!("cannot serve {name}"))?;
+    if part == Part::Config {
+        return Ok(folder);
+    }
     for file in OPTIONAL.into_iter().filter(|file| revision.has(file)) {
         revision.download(file)?;
     }
@@ -97,8 +103,8 @@ fn download(name: &str, part: Part) -> Result<PathBuf> {
         if revision.has(INDEX) {
             revision.download(INDEX)?;
         }
-        for shard in shards(&folder)? {
-            revision.download(&shard)?;
+        for file in shards(&folder)? {
+            revision.download(&file)?;
         }
     }
     revision.remember()?;

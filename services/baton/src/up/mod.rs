@@ -26,25 +26,28 @@ pub async fn run(options: Up, log: &str) -> Result<()> {
 async fn serve(options: &Up, ports: Ports, workers: &mut Workers) -> Result<()> {
     let (began, addresses) = (Instant::now(), ports.addresses);
     let device = options.device;
+    let ranks = options.cluster.group.layout().ranks;
     let count_gpus = async { spawn_blocking(move || device.gpus(drop)).await? };
     let start = async {
         let fetched = Fetched::new(&options.cluster, Part::Weights).await?;
-        // There is a first worker however many GPUs there are, so it need not wait for the count.
-        workers.grow_to(options.groups.unwrap_or(1))?;
+        if ranks == 1 {
+            // There is a first group however many GPUs there are, and it cannot share one with itself.
+            workers.grow_to(options.groups.unwrap_or(1), false)?;
+        }
         Front::start(&options.cluster, ports, fetched).await
     };
     let (gpus, mut front) = tokio::try_join!(count_gpus, start)?;
-    let groups = options.groups.unwrap_or(gpus.max(1));
-    workers.grow_to(groups)?;
+    let groups = options.groups.unwrap_or((gpus / ranks).max(1));
+    workers.grow_to(groups, (1..ranks).contains(&gpus))?;
 
-    let status = workers.all_live(progress::until_ready(front.status(), groups)).await?;
+    let status = workers.all_live(progress::until_ready(front.status(), groups, ranks)).await?;
     println!("{}", welcome(&status, addresses, began));
     loop {
         let lost = tokio::select! {
             error = front.failed() => return Err(error),
             lost = workers.next_exit() => lost,
         };
-        if workers.is_empty() {
+        if !workers.has_whole_group() {
             return Err(lost);
         }
         terminal::say(format_args!("{lost}; the other workers go on"));
@@ -54,6 +57,8 @@ async fn serve(options: &Up, ports: Ports, workers: &mut Workers) -> Result<()> 
 fn welcome(status: &Status, addresses: Addresses, began: Instant) -> String {
     let Status { model, workers, serving, .. } = status;
     let (count, device) = (workers.len(), workers.first().map_or("", |first| &first.device));
+    let strategy = workers.first().and_then(|first| first.strategy.as_ref());
+    let by = strategy.map_or(String::new(), |strategy| format!(", exchanging by {strategy}"));
     let context = serving.map_or(0, |serving| serving.context);
     let seconds = began.elapsed().as_secs_f32();
     let Addresses { http, grpc, .. } = addresses;
@@ -63,7 +68,7 @@ fn welcome(status: &Status, addresses: Addresses, began: Instant) -> String {
         r#"
 Ready in {seconds:.1} s
   Model     {model}, up to {context} tokens
-  Workers   {count} on {device}
+  Workers   {count} on {device}{by}
 {addresses}
 
 Try `baton chat{option}`, or:

@@ -1,13 +1,18 @@
 //! Bars for the workers' way to readiness, summed over all of them.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use baton_coordinator::{Status, WorkerState};
 use tokio::sync::watch;
 
 use crate::terminal::{Bar, Unit};
 
-/// Follows the cluster until `count` workers are ready.
-pub async fn until_ready(mut cluster: watch::Receiver<Status>, count: u32) -> Result<Status> {
+/// Follows the cluster until all the workers are ready, or one has failed.
+pub async fn until_ready(
+    mut cluster: watch::Receiver<Status>,
+    groups: u32,
+    ranks: u32,
+) -> Result<Status> {
+    let count = groups * ranks;
     use WorkerState::{Loading, Ready, Warming};
     let stages: [(_, _, _, &[_]); 2] = [
         ("Load weights", Unit::Bytes, Loading, &[Warming, Ready]),
@@ -22,9 +27,14 @@ pub async fn until_ready(mut cluster: watch::Receiver<Status>, count: u32) -> Re
             let each = within().map(|worker| worker.progress.total).max().unwrap_or(0);
             let done: u64 = within().map(|worker| worker.progress.done).sum();
             bar.set(done + each * past as u64, each * u64::from(count));
-            past >= count as usize
+            past >= count as usize || status.workers.iter().any(|worker| worker.error.is_some())
         };
-        cluster.wait_for(all_past).await.context("the coordinator stopped")?;
+        let status = cluster.wait_for(all_past).await.context("the coordinator stopped")?;
+        for worker in &status.workers {
+            if let Some(error) = &worker.error {
+                bail!("worker {}: {error}", worker.group * ranks + worker.rank);
+            }
+        }
         bar.finish();
     }
     Ok(cluster.borrow().clone())

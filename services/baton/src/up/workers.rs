@@ -1,6 +1,7 @@
 //! The worker processes of `baton up`. Each exits when its standard input closes, so even a parent
 //! that is killed leaves none behind. What they log is passed on, above the progress bars.
 
+use std::collections::HashSet;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::Stdio;
@@ -15,14 +16,20 @@ use tokio::task::JoinSet;
 use crate::cli::Up;
 use crate::{ERROR_PREFIX, terminal};
 
+/// NCCL's sockets take no secret, and every rank is on this machine.
+const NCCL_ON_LOOPBACK: (&str, &str) = ("NCCL_SOCKET_IFNAME", "lo");
+
 pub struct Workers {
     executable: PathBuf,
     /// What all workers are told.
     arguments: Vec<String>,
     secret: Option<String>,
+    ranks: u32,
     spawned: u32,
-    /// Each task ends when its process has, with the reason.
-    running: JoinSet<Error>,
+    /// Groups that have lost a worker.
+    broken: HashSet<u32>,
+    /// Each task ends when its process has, with its group and the reason.
+    running: JoinSet<(u32, Error)>,
     stop: watch::Sender<()>,
 }
 
@@ -37,42 +44,56 @@ impl Workers {
                 format!("--log={log}"),
             ],
             secret: options.cluster.secret.clone(),
+            ranks: options.cluster.group.layout().ranks,
             spawned: 0,
+            broken: HashSet::new(),
             running: JoinSet::new(),
             stop: watch::Sender::new(()),
         })
     }
 
-    /// Starts workers, each a group of its own, until there have been `count`.
-    pub fn grow_to(&mut self, count: u32) -> Result<()> {
-        for group in self.spawned..count {
+    /// Starts workers until there have been so many `groups`.
+    pub fn grow_to(&mut self, groups: u32, ranks_share_a_gpu: bool) -> Result<()> {
+        let count = groups * self.ranks;
+        for index in self.spawned..count {
+            let (group, rank) = (index / self.ranks, index % self.ranks);
+            // NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts.
+            let apart =
+                [("NCCL_HOSTID", format!("baton-{index}")), ("NCCL_IB_DISABLE", "1".into())];
             let child = Command::new(&self.executable)
-                .args(["worker", "--supervised", "--role=both", "--rank=0"])
+                .args(["worker", "--supervised", "--role=both", "--advertise=127.0.0.1"])
                 .args(&self.arguments)
                 .arg(format!("--group={group}"))
-                .arg(format!("--local-index={group}"))
+                .arg(format!("--rank={rank}"))
+                .arg(format!("--local-index={index}"))
                 .arg(format!("--local-workers={count}"))
                 .envs(self.secret.iter().map(|secret| ("BATON_SECRET", secret)))
+                .envs([NCCL_ON_LOOPBACK])
+                .envs(apart.into_iter().filter(|_| ranks_share_a_gpu))
                 .stdin(Stdio::piped())
                 .stderr(Stdio::piped())
                 // Ctrl-C is for the parent alone, which would else take it for a worker's failure.
                 .process_group(0)
                 .spawn()
                 .context("cannot start a worker")?;
-            self.running.spawn(supervise(child, group, self.stop.subscribe()));
+            let exit = supervise(child, index, self.stop.subscribe());
+            self.running.spawn(async move { (group, exit.await) });
             self.spawned += 1;
         }
         Ok(())
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.running.is_empty()
+    pub fn has_whole_group(&self) -> bool {
+        (self.broken.len() as u32) < self.spawned / self.ranks
     }
 
     /// Waits for a worker to exit, and says why it did. Some worker must be running.
     pub async fn next_exit(&mut self) -> Error {
         let task = self.running.join_next().await.expect("a worker is running");
-        task.unwrap_or_else(Error::from)
+        task.map_or_else(Error::from, |(group, reason)| {
+            self.broken.insert(group);
+            reason
+        })
     }
 
     /// Runs `work`, which fails if a worker exits meanwhile.
@@ -90,7 +111,7 @@ impl Workers {
     }
 }
 
-async fn supervise(mut child: Child, group: u32, mut stop: watch::Receiver<()>) -> Error {
+async fn supervise(mut child: Child, index: u32, mut stop: watch::Receiver<()>) -> Error {
     // Taken, because waiting for a child closes the input that it still holds.
     let _lifeline = child.stdin.take();
     let mut lines = BufReader::new(child.stderr.take().expect("it was piped")).split(b'\n');
@@ -100,7 +121,7 @@ async fn supervise(mut child: Child, group: u32, mut stop: watch::Receiver<()>) 
             let line = String::from_utf8_lossy(&line);
             match line.strip_prefix(ERROR_PREFIX) {
                 Some(error) => cause = Some(error.to_owned()),
-                None => terminal::say(format_args!("worker {group}: {line}")),
+                None => terminal::say(format_args!("worker {index}: {line}")),
             }
         }
     };
@@ -109,8 +130,8 @@ async fn supervise(mut child: Child, group: u32, mut stop: watch::Receiver<()>) 
         _ = stop.changed() => drop(child.start_kill()),
     }
     match (child.wait().await, cause) {
-        (_, Some(cause)) => anyhow!("worker {group}: {cause}"),
-        (Ok(status), None) => anyhow!("worker {group} ended with {status}"),
-        (Err(error), None) => anyhow!("worker {group} cannot be waited for: {error}"),
+        (_, Some(cause)) => anyhow!("worker {index}: {cause}"),
+        (Ok(status), None) => anyhow!("worker {index} ended with {status}"),
+        (Err(error), None) => anyhow!("worker {index} cannot be waited for: {error}"),
     }
 }

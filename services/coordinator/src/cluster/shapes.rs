@@ -18,17 +18,6 @@ fn size(shape: &Shape) -> u32 {
     shape.sequences.saturating_mul(shape.tokens)
 }
 
-/// Puts the fullest step first, unless the device has one near it. A group must know that it runs,
-/// as one rank's failure in it would stop all the others.
-pub fn with_fullest(mut wanted: Vec<Shape>, limits: &Limits) -> Vec<Shape> {
-    let tokens = limits.context.min(limits.step_tokens);
-    let fullest = Shape { sequences: (limits.step_tokens / tokens).min(limits.rows), tokens };
-    if wanted.iter().all(|shape| size(shape) <= size(&fullest) / 2) {
-        wanted.insert(0, fullest);
-    }
-    wanted
-}
-
 impl Shapes {
     /// Starts again with those that the device wants. What was proved in an earlier epoch runs
     /// again, as a device drops its graphs with the exchange's workspace.

@@ -13,7 +13,7 @@ use baton_model::Limits;
 use baton_proto::v1::cluster::{Cause, Connect, Measure, Nothing, Profile, Serve, Setback};
 use baton_proto::v1::cluster::{answer::Kind as Answer, order::Kind as Order};
 
-use super::shapes::{Shapes, with_fullest};
+use super::shapes::Shapes;
 use super::strategies::Strategies;
 use super::{Plan, Planner};
 use crate::Settings;
@@ -114,11 +114,7 @@ impl Warmup {
                 let Some(Answer::Reserved(reserved)) = answers.first() else {
                     return out_of_turn();
                 };
-                let mut shapes = reserved.shapes.clone();
-                if answers.len() > 1 {
-                    shapes = with_fullest(shapes, &self.limits());
-                }
-                self.shapes.restart(&shapes);
+                self.shapes.restart(&reserved.shapes);
                 self.tune()
             }
             Stage::Tuning => {
