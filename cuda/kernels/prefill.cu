@@ -14,6 +14,7 @@ struct Arguments : Launch {
     Rotary rotary;
     const bf16* qkv;
     const u8* cache;
+    float *means, *masses;  // for tiles in parts, as in decode.cu
     Operand output;
     int final_layer;
 };
@@ -28,6 +29,9 @@ DEVICE u32 stage(int slot) { return shared_address(dynamic_shared()) + slot * BU
 DEVICE u8* own_queries(int warpgroup) { return dynamic_shared() + STAGES * BUFFER + warpgroup * HEAD_BLOCKS * BLOCK; }
 
 DEVICE int position(const Tile& tile, int row) { return tile.cached + (tile.first_row + min(row, tile.rows - 1)) / GROUP; }
+
+// The first block of keys of one of the tile's parts.
+DEVICE int first_block(const Tile& tile, int part) { return (position(tile, ROWS) / KEYS + 1) * part / tile.parts; }
 
 struct Query {
     u32 token, channel;
@@ -57,7 +61,7 @@ DEVICE void load_cache(const Arguments& a, Shared& shared) {
     each_tile(a, [&](Tile tile, int kv_head) {
         const int* pages = a.step->page + tile.first_page;
         int last = position(tile, ROWS) / PAGE_TOKENS;
-        ROLLED for (int page = 0; page <= last; page += 2) {
+        ROLLED for (int page = 2 * first_block(tile, tile.part), end = 2 * first_block(tile, tile.part + 1); page < end; page += 2) {
             // Past the last page, that page stands in: its keys are masked and its values finite.
             const u8* from[2] = {a.cache + page_offset(pages[page], kv_head),
                                  a.cache + page_offset(pages[min(page + 1, last)], kv_head)};
@@ -126,6 +130,24 @@ struct Softmax {
     }
 };
 
+// Stores the thread's row h.
+DEVICE void store(const Arguments& a, const Tile& tile, int kv_head, const float (&sum)[HEAD_DIM / 2], const Softmax& softmax, int h) {
+    bool real = product_row() + 8 * h < tile.rows;
+    float total = sum_over<4>(softmax.total[h]), factor = reciprocal(total);
+    Query to = query(tile, kv_head, product_row() + 8 * h);
+    if (tile.parts > 1) {
+        u64 head = (u64)(a.step->token[to.token].first_split + tile.part) * HEADS + to.channel / HEAD_DIM;
+        if (!real) return;
+        UNROLL for (int group = 0; group < HEAD_DIM / 32; group++)
+            ((Eight*)a.means)[head * HEAD_LANES + 4 * group + threadIdx.x % 4] = channels(sum, h, group).times(factor);
+        if (threadIdx.x % 4 == 0) a.masses[head] = softmax.reference[h] + __log2f(total);
+    } else if (a.output.scales) {
+        store_operand<HEAD_IS_SPAN>(sum, h, factor, a.output, to.token, to.channel, QUERY_WIDTH, real);
+    } else {
+        store_operand<false>(sum, h, factor, a.output, to.token, to.channel, QUERY_WIDTH, real);
+    }
+}
+
 DEVICE void attend(const Arguments& a, Shared& shared, int warpgroup) {
     Ring ring;
     // Runs the products that `issue` makes of the next stage, into `result`.
@@ -142,9 +164,10 @@ DEVICE void attend(const Arguments& a, Shared& shared, int warpgroup) {
         prepare_queries(a, shared, tile, kv_head, warpgroup);
         float sum[HEAD_DIM / 2] = {};
         Softmax softmax;
-        int last = __shfl_sync(ALL_LANES, position(tile, ROWS) / KEYS, 0);
-        int unmasked = __shfl_sync(ALL_LANES, (position(tile, warpgroup * 64) + 1) / KEYS, 0);
-        auto take_block = [&](int block, bool masked) {
+        int block = __shfl_sync(ALL_LANES, first_block(tile, tile.part), 0);
+        int end = __shfl_sync(ALL_LANES, first_block(tile, tile.part + 1), 0);
+        int unmasked = __shfl_sync(ALL_LANES, min(end, (position(tile, warpgroup * 64) + 1) / KEYS), 0);
+        auto take_block = [&](bool masked) {
             float scores[KEYS / 2];
             use_stage(scores, [&](u32 keys) {
                 u64 queries = describe(shared_address(own_queries(warpgroup)));
@@ -161,17 +184,10 @@ DEVICE void attend(const Arguments& a, Shared& shared, int warpgroup) {
                 UNROLL for (int k = 0; k < KEYS / 16; k++) multiply(sum, weights[k], describe(values, SLAB) + (k * 16 * LINE >> 4));
             });
         };
-        int block = 0;
-        ROLLED for (; block < unmasked; block++) take_block(block, false);
-        ROLLED for (; block <= last; block++) take_block(block, true);
+        ROLLED for (; block < unmasked; block++) take_block(false);
+        ROLLED for (; block < end; block++) take_block(true);
 
-        UNROLL for (int h = 0; h < 2; h++) {
-            int row = product_row() + 8 * h;
-            float factor = reciprocal(sum_over<4>(softmax.total[h]));
-            Query to = query(tile, kv_head, row);
-            if (a.output.scales) store_operand<HEAD_IS_SPAN>(sum, h, factor, a.output, to.token, to.channel, QUERY_WIDTH, row < tile.rows);
-            else store_operand<false>(sum, h, factor, a.output, to.token, to.channel, QUERY_WIDTH, row < tile.rows);
-        }
+        UNROLL for (int h = 0; h < 2; h++) store(a, tile, kv_head, sum, softmax, h);
     });
 }
 

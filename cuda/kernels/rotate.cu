@@ -19,7 +19,7 @@ KERNEL rotate(ARGUMENTS a) {
 
     const bf16* row = a.qkv + (u64)index * QKV_WIDTH;
     uint4 value = load_value_piece(row, kv_head, piece), key = rotation.apply(load_piece(row, HEADS + kv_head, piece), true);
-    if (token.splits || index < head / KV_HEADS) return;
+    if (token.alone || index < head / KV_HEADS) return;
     u64 page = page_offset(token.page, kv_head);
     int line = token.position % PAGE_TOKENS;
     store_cached(a.cache, page + key_offset(line, piece), key);

@@ -9,8 +9,8 @@ struct Token {
     int id;  // or, if negative, the complement of the row whose last draw it is
     int position;
     int page;
-    short ends_chunk, is_read;
-    int first_split, splits;  // none unless it is alone in its chunk
+    u8 alone, ends_chunk, is_read, padding;
+    int first_split, splits;  // of its attention's results; none if prefill.cu leaves it whole
 };
 
 // A run of pages that one lone token attends to.
@@ -26,6 +26,7 @@ struct Tile {
     int first_token, cached;  // of the chunk
     int first_row, rows;
     int first_page;
+    int part, parts;  // its keys may be split, like a lone token's
 };
 
 struct Read {

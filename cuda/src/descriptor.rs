@@ -2,14 +2,19 @@
 //! pieces of work. The page table stays on the host; a step carries the rows that it uses.
 
 use std::cmp::Reverse;
+use std::ops::Range;
 
 use baton_model::{Chunk, Config, Input, Limits, MAX_TOP_LOGPROBS, Pick, Picked, Sampling, Step};
 use bytemuck::{Pod, Zeroable, bytes_of, cast_slice};
 
 /// Tokens in a page.
 pub const PAGE_TOKENS: u32 = 64;
-/// Query rows in a tile of prefill attention.
+/// The most query rows in a tile of prefill attention. It holds whole tokens.
 const TILE_ROWS: u32 = 192;
+/// The fewest keys in a part of a tile. Starting and joining a part costs about half as many.
+const PART_KEYS: u32 = 512;
+/// The most rounds of tiles' parts in a step.
+const PART_ROUNDS: usize = 4;
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -17,8 +22,10 @@ struct Token {
     id: u32,
     position: u32,
     page: u32,
-    ends_chunk: u16,
-    is_read: u16,
+    alone: u8,
+    ends_chunk: u8,
+    is_read: u8,
+    padding: u8,
     first_split: u32,
     splits: u32,
 }
@@ -42,6 +49,20 @@ struct Tile {
     first_row: u32,
     rows: u32,
     first_page: u32,
+    part: u32,
+    parts: u32,
+}
+
+impl Tile {
+    /// Its tokens' indices in the step.
+    fn tokens(&self, group: u32) -> Range<usize> {
+        let first = (self.first_token + self.first_row / group) as usize;
+        first..first + (self.rows / group) as usize
+    }
+
+    fn keys(&self, group: u32) -> u32 {
+        self.cached + (self.first_row + self.rows) / group
+    }
 }
 
 #[repr(C)]
@@ -90,9 +111,11 @@ impl Answer {
 pub struct Sizes {
     pub tokens: usize,
     pub reads: usize,
-    /// Tokens up to the last that is alone in its chunk.
-    pub lone_tokens: usize,
+    /// Tokens up to the last whose attention comes in splits.
+    pub split_tokens: usize,
+    /// Those of lone tokens, and those of all.
     pub splits: usize,
+    pub results: usize,
     pub tiles: usize,
     /// Tokens that each rank of a group makes room for in an exchange.
     pub slots: usize,
@@ -117,7 +140,7 @@ pub struct Keys {
 /// Builds descriptors, one step at a time.
 pub struct Descriptor {
     group: u32,
-    /// Splits that give every multiprocessor one block of decode attention.
+    /// Splits or tiles that give every multiprocessor one.
     wave: usize,
     table: Vec<Vec<u32>>,
     tokens: Vec<Token>,
@@ -156,6 +179,11 @@ impl Descriptor {
         (self.split_goal(lone_tokens) + lone_tokens).saturating_sub(1)
     }
 
+    /// The same with those of longer chunks.
+    pub fn max_results(&self, lone_tokens: usize) -> usize {
+        self.max_splits(lone_tokens) + PART_ROUNDS * self.wave * (TILE_ROWS / self.group) as usize
+    }
+
     /// The size of the largest descriptor.
     pub fn max_bytes(&self, limits: &Limits) -> usize {
         let (rows, tokens) = (limits.rows as usize, limits.step_tokens as usize);
@@ -163,7 +191,9 @@ impl Descriptor {
             + size_of::<Read>() * limits.step_reads as usize
             + size_of::<Token>() * tokens
             + size_of::<Split>() * self.max_splits(rows)
-            + size_of::<Tile>() * 2 * (rows + tokens * self.group as usize / TILE_ROWS as usize)
+            + size_of::<Tile>()
+                * 2
+                * (rows + tokens / (TILE_ROWS / self.group) as usize + PART_ROUNDS * self.wave)
             + size_of::<u32>() * rows * limits.context.div_ceil(PAGE_TOKENS) as usize
     }
 
@@ -178,22 +208,25 @@ impl Descriptor {
         let pages: u32 = lone().map(|chunk| chunk.end().div_ceil(PAGE_TOKENS)).sum();
         let split_pages = pages.div_ceil(self.split_goal(lone().count()) as u32);
         step.chunks.iter().for_each(|chunk| self.add(chunk, split_pages));
-        let lone_tokens = self.splits.last().map_or(0, |split| split.token as usize + 1);
         self.splits.sort_unstable_by_key(|split| Reverse(split.pages));
-        self.tiles.sort_by_key(|tile| Reverse(tile.cached + tile.first_row / self.group));
+        self.tiles.sort_by_key(|tile| Reverse(tile.keys(self.group)));
+        let results = self.split_last_tiles();
         for read in &self.reads {
             self.tokens[read.token as usize].is_read = 1;
         }
         self.read_tiles.clear();
         self.read_tiles.extend(self.tiles.iter().filter(|tile| {
-            let token =
-                |row: u32| (tile.first_token + (tile.first_row + row) / self.group) as usize;
-            self.tokens[token(0)..=token(tile.rows - 1)].iter().any(|token| token.is_read == 1)
+            self.tokens[tile.tokens(self.group)].iter().any(|token| token.is_read == 1)
         }));
         Sizes {
             tokens: self.tokens.len(),
             reads: self.reads.len(),
-            lone_tokens,
+            split_tokens: self
+                .tokens
+                .iter()
+                .rposition(|token| token.splits > 0)
+                .map_or(0, |last| last + 1),
+            results,
             splits: self.splits.len(),
             tiles: self.tiles.len(),
             slots: bucket(self.tokens.len().max(step.group_tokens as usize).max(1)),
@@ -206,6 +239,26 @@ impl Descriptor {
                 self.pages.len(),
             ],
         }
+    }
+
+    /// Tiles deep in a long context cost much and all the same, so a last round that is not full
+    /// wastes much. Its tiles are cut by their keys to fill it. Returns the count of all results.
+    fn split_last_tiles(&mut self) -> usize {
+        let (left, mut results) = (self.tiles.len() % self.wave, self.splits.len() as u32);
+        let keys = self.tiles.last().map_or(0, |tile| tile.keys(self.group));
+        let rounds = |parts: u32| (left * parts as usize).div_ceil(self.wave);
+        let choices = (2..=keys / PART_KEYS).take_while(|&parts| rounds(parts) <= PART_ROUNDS);
+        let cost = |&parts: &u32| rounds(parts) as u32 * (keys / parts + PART_KEYS / 2);
+        if let Some(parts) = choices.min_by_key(cost).filter(|parts| cost(parts) < keys) {
+            for tile in self.tiles.split_off(self.tiles.len() - left) {
+                self.tiles.extend((0..parts).map(|part| Tile { part, parts, ..tile }));
+                for token in &mut self.tokens[tile.tokens(self.group)] {
+                    (token.first_split, token.splits) = (results, parts);
+                    results += parts;
+                }
+            }
+        }
+        results as usize
     }
 
     fn add(&mut self, chunk: &Chunk, split_pages: u32) {
@@ -235,12 +288,14 @@ impl Descriptor {
             }));
             self.keys.decoded += end as usize;
         } else {
-            let rows = count * self.group;
-            self.tiles.extend((0..rows).step_by(TILE_ROWS as usize).map(|first_row| Tile {
+            let (rows, most) = (count * self.group, TILE_ROWS / self.group * self.group);
+            self.tiles.extend((0..rows).step_by(most as usize).map(|first_row| Tile {
                 first_token,
                 cached,
                 first_row,
-                rows: TILE_ROWS.min(rows - first_row),
+                rows: most.min(rows - first_row),
+                part: 0,
+                parts: 1,
                 first_page,
             }));
             self.keys.prefilled += count as usize * (cached + end + 1) as usize / 2;
@@ -260,6 +315,8 @@ impl Descriptor {
                 page,
                 ends_chunk: ends_chunk.into(),
                 is_read: 0,
+                alone: (count == 1).into(),
+                padding: 0,
                 first_split,
                 splits,
             }

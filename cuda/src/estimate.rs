@@ -64,9 +64,9 @@ impl Estimate {
             page_bytes: bytes(1) - bytes(0),
             memory: self.memory.saturating_sub(GROWTH_BYTES),
             preferred,
-            mixed_step_tokens: 2880,
-            // Attention runs in bf16, at about half the rate of FP8 products and their surroundings.
-            keys_per_token: config.keys_per_token() * 5 / 8,
+            mixed_step_tokens: 3100,
+            // Attention runs in bf16, so its operations take longer than the others.
+            keys_per_token: config.keys_per_token() * 2 / 3,
             max_context: context,
             strategies: if ranks > 1 { exchange::STRATEGIES.into() } else { Vec::new() },
             depth: DEPTH,

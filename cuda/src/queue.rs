@@ -115,7 +115,6 @@ impl Cuda {
     fn prepare(&mut self, sizes: Sizes, forward: Forward<Self>) -> Result<()> {
         self.program.begin(sizes, self.descriptor.keys);
         forward(self)?;
-        self.connection.iter().try_for_each(|connection| connection.seal(&mut self.program))?;
         self.program.end();
         self.library.require(self.program.modules())
     }
@@ -147,7 +146,8 @@ impl Cuda {
         let sizes = Sizes {
             tokens,
             reads: tokens,
-            lone_tokens: tokens,
+            split_tokens: tokens,
+            results: splits,
             splits,
             slots: tokens,
             ..Sizes::default()

@@ -30,7 +30,7 @@ pub enum Space {
     /// The same in FP8.
     Quantised,
     Qkv,
-    /// Decode attention's result for each split, and its weight.
+    /// Attention's result for each split, and its weight.
     Means,
     Masses,
     RouterLogits,
@@ -116,8 +116,8 @@ pub fn plan(
         (Space::Plain, operand_bytes(widest, false)),
         (Space::Quantised, operand_bytes(widest, true)),
         (Space::Qkv, tokens * (heads + 2 * kv_heads) * head_dim * 2),
-        (Space::Means, descriptor.max_splits(rows) * heads * head_dim * 4),
-        (Space::Masses, descriptor.max_splits(rows) * heads * 4),
+        (Space::Means, descriptor.max_results(rows) * heads * head_dim * 4),
+        (Space::Masses, descriptor.max_results(rows) * heads * 4),
         (Space::RouterLogits, split_rows * padded(routed) * 4),
         (Space::Targets, tokens * 4),
         (

@@ -1,9 +1,8 @@
 //! A rank's connection to its group for one epoch: one workspace for all layers, and an endpoint.
 //!
 //! The device's thread never blocks in the driver on a peer. It polls, so it sees the epoch end and
-//! releases its own stream. The steps in flight then run on over garbage, some of which may reach a
-//! peer that has yet to hear of the end. So a rank marks itself *tainted* before it releases, in a
-//! way that arrives before that garbage counts, and no step's answers are used once any rank is.
+//! releases its own stream. The steps in flight then run on over garbage, which may reach a peer, so
+//! a step's answers count only once every rank has said that it finished.
 
 mod nccl;
 mod one_sided;
@@ -16,7 +15,7 @@ use bytes::Bytes;
 
 use crate::descriptor::bucket;
 use crate::driver::{Buffer, Gpu, Mark};
-use crate::program::{Link, Post, Program};
+use crate::program::{Link, Post};
 use crate::workspace::parcel_bytes;
 
 pub const STRATEGIES: [Strategy; 3] =
@@ -24,10 +23,9 @@ pub const STRATEGIES: [Strategy; 3] =
 /// A token's target ranks are the bits of a word.
 pub const MAX_RANKS: usize = 32;
 
-/// The workspace starts with a word for each rank's taint, one for each to probe, the table of
-/// bases, and two flags for each. The inboxes follow, and for NCCL an outbox.
-const TAINTS: usize = 0;
-const PROBES: usize = TAINTS + 4 * MAX_RANKS;
+/// The workspace starts with a word for each rank to probe, the table of bases, and two flags for
+/// each rank. The inboxes follow, and for NCCL an outbox.
+const PROBES: usize = 0;
 const BASES: usize = PROBES + 4 * MAX_RANKS;
 const FLAGS: usize = BASES + 8 * MAX_RANKS;
 const INBOXES: usize = FLAGS + 16 * MAX_RANKS;
@@ -43,19 +41,15 @@ pub fn bytes(config: &Config, limits: &Limits, strategy: Strategy) -> usize {
 
 /// What a transport does besides exchanging.
 trait Transport: Send + Sync {
-    /// Ends a step's launches with whatever tells the peers of a taint.
-    fn seal(self: Arc<Self>, program: &mut Program) -> Result<()>;
     /// Reports a failure that the stream does not show.
     fn health(&self) -> Result<()>;
-    /// Taints this rank, and then lets its stream past every wait for a peer.
+    /// Lets the stream past every wait for a peer.
     fn release(&self) -> Result<()>;
 }
 
 /// What both transports are set up from.
 struct Setup {
     gpu: Gpu,
-    /// A stream that is free while the other waits.
-    aside: Gpu,
     shard: Shard,
     peers: Arc<dyn Peers>,
     ended: Arc<AtomicBool>,
@@ -135,7 +129,6 @@ struct Opened {
     link: Link,
     post: Post,
     transport: Arc<dyn Transport>,
-    workspace: Arc<Buffer>,
 }
 
 pub struct Connection {
@@ -155,10 +148,8 @@ impl Connection {
         let ended = Arc::new(AtomicBool::new(false));
         let flag = ended.clone();
         peers.on_abort(Box::new(move || flag.store(true, Ordering::Relaxed)));
-        let aside = gpu.aside().inspect_err(|_| peers.abort())?;
         let setup = Setup {
             gpu: gpu.clone(),
-            aside,
             shard: config.shard,
             peers,
             ended,
@@ -180,16 +171,9 @@ impl Connection {
         self.opened.post
     }
 
-    /// Ends a step's launches.
-    pub fn seal(&self, program: &mut Program) -> Result<()> {
-        self.opened.transport.clone().seal(program)
-    }
-
-    /// Waits for the stream to reach `mark` with nothing but good data behind it.
+    /// Waits for the stream to reach `mark`, unless the epoch ends first.
     pub fn wait(&self, mark: &Mark) -> Result<()> {
-        self.setup.wait(mark, &*self.opened.transport).map_err(|error| self.blame(error))?;
-        let taints = self.opened.workspace.read::<u32>(&self.setup.aside, TAINTS, MAX_RANKS)?;
-        if taints.iter().any(|&taint| taint != 0) { Err(Error::Aborted) } else { Ok(()) }
+        self.setup.wait(mark, &*self.opened.transport).map_err(|error| self.blame(error))
     }
 
     /// A transport fails when a peer goes away, which ends the epoch and not this rank.

@@ -4,15 +4,13 @@ use std::sync::Arc;
 
 use baton_model::{Endpoint, Error, Result};
 
-use super::{Opened, PROBES, Setup, TAINTS, Transport};
-use crate::driver::{Buffer, Collective, Communicator, Gpu, Signal};
+use super::{Opened, PROBES, Setup, Transport};
+use crate::driver::{Buffer, Collective, Communicator};
 use crate::program::{Link, Post, Program};
 
 struct Nccl {
     // It goes first, as freeing the workspace waits for its kernels.
     communicator: Communicator,
-    aside: Gpu,
-    rank: usize,
     post: Post,
     workspace: Arc<Buffer>,
 }
@@ -41,18 +39,11 @@ pub fn open(setup: &Setup, bytes: usize, collective: bool) -> Result<Opened> {
     let probe = || {
         let communicator =
             Communicator::join(&setup.gpu, &invitations[0], rank, ranks, setup.ended.clone())?;
-        let nccl = Nccl {
-            communicator,
-            aside: setup.aside.clone(),
-            rank: rank as usize,
-            post,
-            workspace: workspace.clone(),
-        };
-        let own = PROBES + 4 * nccl.rank;
-        workspace.put(own, &[rank + 1])?;
+        let nccl = Nccl { communicator, post, workspace: workspace.clone() };
+        workspace.put(PROBES, &[rank + 1])?;
         nccl.communicator.run(
             nccl.share(0),
-            workspace.address() + own as u64,
+            workspace.address() + PROBES as u64,
             post.inboxes[0],
             4,
         )?;
@@ -70,7 +61,6 @@ pub fn open(setup: &Setup, bytes: usize, collective: bool) -> Result<Opened> {
         link: Link::new(Box::new(transport.clone()), setup.peers.clone(), rank),
         post,
         transport,
-        workspace,
     })
 }
 
@@ -91,10 +81,6 @@ impl Nccl {
         program.call(Box::new(move || {
             this.communicator.run(collective, from, this.post.inboxes[inbox], bytes)
         }))
-    }
-
-    fn own_taint(&self) -> u64 {
-        self.workspace.address() + (TAINTS + 4 * self.rank) as u64
     }
 }
 
@@ -121,20 +107,12 @@ impl Endpoint<Program> for Arc<Nccl> {
 }
 
 impl Transport for Nccl {
-    fn seal(self: Arc<Self>, program: &mut Program) -> Result<()> {
-        let all = self.workspace.address() + TAINTS as u64;
-        program
-            .call(Box::new(move || self.communicator.run(self.share(0), self.own_taint(), all, 4)))
-    }
-
     fn health(&self) -> Result<()> {
         self.communicator.settle()
     }
 
     fn release(&self) -> Result<()> {
-        let tainted = self.aside.signal([Signal::Write(self.own_taint(), 1)].into_iter());
-        let tainted = tainted.and_then(|()| self.aside.mark()?.wait());
         self.communicator.abort();
-        tainted
+        Ok(())
     }
 }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use baton_model::faults::{self, Point};
 use baton_model::{Endpoint, Error, Result};
 
-use super::{FLAGS, MAX_RANKS, Opened, PROBES, Setup, TAINTS, Transport};
+use super::{FLAGS, MAX_RANKS, Opened, PROBES, Setup, Transport};
 use crate::driver::{Buffer, Gpu, Mapped, Signal};
 use crate::program::{Link, Program};
 
@@ -19,6 +19,7 @@ const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
 
 struct OneSided {
     gpu: Gpu,
+    /// A stream that is free while the other waits.
     aside: Gpu,
     rank: usize,
     /// The other ranks, and their workspaces.
@@ -63,9 +64,10 @@ pub fn open(setup: &Setup, bytes: usize) -> Result<Opened> {
             .filter(|(peer, _)| *peer != rank)
             .map(map)
             .collect::<Result<_>>();
-        let (gpu, aside, workspace) = (setup.gpu.clone(), setup.aside.clone(), workspace.clone());
-        let written = peers
-            .and_then(|peers| OneSided { gpu, aside, rank, peers, workspace }.write_probes(setup));
+        let (gpu, workspace) = (setup.gpu.clone(), workspace.clone());
+        let written = peers.and_then(|peers| {
+            OneSided { aside: gpu.aside()?, gpu, rank, peers, workspace }.write_probes(setup)
+        });
         let (transport, _) = setup.agree(written, |_| Vec::new())?;
         setup.agree(transport.check_probes(setup), |_| Vec::new())
     };
@@ -105,11 +107,10 @@ impl OneSided {
             }
             bases[*peer] = mapped.address;
         }
-        let (post, workspace) =
-            (setup.post(&self.workspace, &bases, true, false)?, self.workspace.clone());
+        let post = setup.post(&self.workspace, &bases, true, false)?;
         let transport = Arc::new(self);
         let link = Link::new(Box::new(transport.clone()), setup.peers.clone(), setup.shard.rank);
-        Ok(Opened { link, post, transport, workspace })
+        Ok(Opened { link, post, transport })
     }
 
     /// Plans a barrier after which every peer's writes to `inbox` have arrived. A flag is cleared
@@ -145,22 +146,15 @@ impl Endpoint<Program> for Arc<OneSided> {
 }
 
 impl Transport for OneSided {
-    /// A taint is written to the peers directly.
-    fn seal(self: Arc<Self>, _: &mut Program) -> Result<()> {
-        Ok(())
-    }
-
     fn health(&self) -> Result<()> {
         Ok(())
     }
 
     fn release(&self) -> Result<()> {
-        let taint =
-            self.peers.iter().map(|(_, mapped)| mapped.address + (TAINTS + 4 * self.rank) as u64);
         let poison = self.peers.iter().flat_map(|(peer, _)| {
             [0, 1].map(|inbox| flag(self.workspace.address(), inbox, *peer) + 4)
         });
-        self.aside.signal(taint.chain(poison).map(|address| Signal::Write(address, 1)))?;
+        self.aside.signal(poison.map(|address| Signal::Write(address, 1)))?;
         self.aside.mark()?.wait()
     }
 }

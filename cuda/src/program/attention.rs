@@ -34,26 +34,26 @@ impl Program {
 
     /// Attends, and returns the result in the precision asked for.
     pub(super) fn attend(&mut self, attending: Attending, fp8: bool) -> Result<Operand> {
-        let Sizes { tokens, lone_tokens, splits, tiles, .. } = self.sizes;
+        let Sizes { tokens, split_tokens, results, tiles, .. } = self.sizes;
         let Config { layers, heads, head_dim, .. } = self.setting.config;
         self.final_layer = attending.layer + 1 == layers;
         let width = heads * head_dim;
         let output = self.input(tokens, width, fp8)?;
         let results = [
-            self.space(Space::Means, splits * width * 4)?,
-            self.space(Space::Masses, splits * heads * 4)?,
+            self.space(Space::Means, results * width * 4)?,
+            self.space(Space::Masses, results * heads * 4)?,
         ];
 
         // An FP8 scale spans two narrow heads, which `prefill` does not see together.
         let quantise_later = fp8 && head_dim < 128 && tiles > 0;
         let prefilled = self.input(tokens, width, fp8 && !quantise_later)?;
         if tiles > 0 {
-            self.prefill(attending, prefilled)?;
+            self.prefill(attending, results, prefilled)?;
         }
         self.decode(attending, results, output)?;
 
         let (rows, unquantised) =
-            if quantise_later { (tokens, prefilled) } else { (lone_tokens, [0; 2]) };
+            if quantise_later { (tokens, prefilled) } else { (split_tokens, [0; 2]) };
         let (entry, warps) = (usize::from(rows > 3), if rows <= 8 { 1 } else { 8 });
         let merge = grid((rows * width.div_ceil(128)).div_ceil(warps), warps * 32);
         let arguments = self.arguments().wide(results).wide(unquantised).wide(output);
@@ -81,7 +81,7 @@ impl Program {
             / PAGE_TOKENS as usize
     }
 
-    fn prefill(&mut self, attending: Attending, output: Operand) -> Result<()> {
+    fn prefill(&mut self, attending: Attending, results: [u64; 2], output: Operand) -> Result<()> {
         let Sizes { tokens, tiles, prefill_pages: [first_page, end_page], .. } = self.sizes;
         let Config { heads, kv_heads, head_dim, .. } = self.setting.config;
         let (fp8_cache, mut cache) = (self.setting.fp8_cache, self.cache(attending.layer)?);
@@ -119,7 +119,11 @@ impl Program {
             shared_bytes: aligned((5 * 128 + 192) * head_dim * 2),
             spread: true,
         };
-        let arguments = self.rotating(attending, cache)?.wide(output).int(self.final_layer.into());
+        let arguments = self
+            .rotating(attending, cache)?
+            .wide(results)
+            .wide(output)
+            .int(self.final_layer.into());
         let work = Timed { operations, ..work("prefill attention", tokens * heads * head_dim * 3) };
         self.push((Module::Prefill, 0), grid, arguments, work);
         Ok(())
@@ -156,7 +160,7 @@ impl Program {
 
 /// The share of the multiprocessors for prefill attention, which alone would take `time` times as
 /// long as the decode attention beside it. Decode keeps memory busy from under half of them, and
-/// slows prefill as it does so.
+/// slows prefill as it does so. A long prefill takes all, as its tiles are cut to fill them.
 fn prefill_share(time: f64) -> f64 {
-    (time * 1.7).clamp(0.06, 0.6).max(time / (time + 0.45))
+    if time > 2.5 { 1.0 } else { (time * 1.7).clamp(0.06, 0.6).max(time / (time + 0.45)) }
 }

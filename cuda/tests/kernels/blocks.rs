@@ -138,6 +138,7 @@ fn prefill_attention_matches_the_cpu() {
         vec![(15, 3001)],
         vec![(15, 2)],
         vec![(15, 130)],
+        vec![(15, 900)],
     ];
     compare(Block::Attention, &BOTH_CACHES, &continuing(steps));
 }
@@ -149,7 +150,7 @@ fn decode_attention_matches_the_cpu_alone_and_beside_prefill() {
     let prompts = (1..).zip([3900, 14, 15, 16, 62, 63]).collect();
     let mixed = vec![(7, 126), (0, 1), (8, 127), (1, 1), (9, 300)];
     let first =
-        [decodes(1), decodes(1), prompts, vec![(1, 1)], mixed, vec![(2, 1), (10, 3), (1, 1)]];
+        [decodes(1), decodes(1), prompts, vec![(1, 1)], mixed, vec![(2, 1), (1, 3), (10, 1)]];
     let batches = [2, 3, 8, 9, 33, 129, 257, 7].map(decodes);
     compare(Block::Attention, &BOTH_CACHES, &continuing(first.into_iter().chain(batches)));
 }

@@ -27,8 +27,7 @@ pub struct Load {
 /// One rank's scheduler.
 pub struct Scheduler {
     limits: Limits,
-    mixed_step_tokens: u32,
-    depth: usize,
+    profile: Profile,
     cache: Cache,
     /// Oldest first. All are younger than those that run.
     waiting: VecDeque<Sequence>,
@@ -49,8 +48,7 @@ impl Scheduler {
         limits.context = limits.context.min(limits.pages.saturating_mul(profile.page_tokens));
         Self {
             limits,
-            mixed_step_tokens: profile.mixed_step_tokens,
-            depth: profile.depth as usize,
+            profile: profile.clone(),
             cache: Cache::new(&limits, profile.page_tokens),
             waiting: VecDeque::new(),
             running: Vec::new(),
@@ -96,11 +94,11 @@ impl Scheduler {
     /// The next step to launch, decodes first. `None` means that a step in flight must complete
     /// first or, if there is none, that every request has ended.
     pub fn plan(&mut self) -> Option<Step> {
-        if self.flights.len() >= self.depth {
+        if self.flights.len() >= self.profile.depth as usize {
             return None;
         }
         let decodes = self.make_room_for_decodes().ok()?;
-        let budget = Budget::new(&self.limits, self.mixed_step_tokens, decodes);
+        let budget = Budget::new(&self.limits, &self.profile, decodes, self.waiting.len() as u32);
         let mut batch = Batch::new(budget, self.running.len() + 1);
         let page_tokens = self.cache.page_tokens;
         for running in self.running.iter_mut().filter(|running| running.decodes()) {

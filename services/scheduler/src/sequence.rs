@@ -103,7 +103,7 @@ impl Running {
     pub fn prefill(&mut self, budget: &Budget, page_tokens: u32) -> Chunk {
         let Sequence { request, unscored, .. } = &self.sequence;
         let start = self.planned;
-        let mut end = self.prefill.min(start + budget.tokens);
+        let mut end = self.prefill.min(start + budget.chunk_after(start));
         let first_score = start.max(unscored.start);
         if first_score < unscored.end {
             // Every token from there on is read.

@@ -22,6 +22,30 @@ fn a_prompt_rides_in_short_steps_while_another_sequence_generates() {
 }
 
 #[test]
+fn chunks_beside_a_stream_shorten_as_their_context_grows() {
+    let mut rig = Rig::new(ROOMY, 13, 1).with_keys_per_token(10);
+    rig.serve(&[request(0, 0..16, 9), request(1, 100..127, 1)]);
+    assert_eq!(rig.shapes()[..6], [&[16][..], &[1, 9], &[1, 6], &[1, 5], &[1, 4], &[1, 3]]);
+}
+
+#[test]
+fn steps_with_decodes_grow_with_a_backlog_and_only_so_far() {
+    for (waiting, tokens) in [(4, 6), (16, 12), (28, 18), (39, 18)] {
+        let mut rig = Rig::new(
+            Limits { rows: 40, pages: 999, step_tokens: 40, step_reads: 40, ..ROOMY },
+            6,
+            1,
+        );
+        rig.submit(&request(0, [1], 9));
+        rig.turn();
+        (1..=waiting).for_each(|id| rig.submit(&request(id, [id as u32; 30], 1)));
+        rig.turn();
+        rig.turn();
+        assert_eq!(rig.shapes()[1], [1, tokens - 1], "{waiting} waiting");
+    }
+}
+
+#[test]
 fn a_prompt_advances_when_decodes_alone_fill_the_short_step() {
     let mut rig = Rig::new(ROOMY, 1, 1);
     rig.serve(&[request(0, [1], 9), request(1, [2], 9), request(2, 100..120, 1)]);

@@ -59,6 +59,13 @@ impl Rig {
         Self { scheduler, steps: Vec::new(), outputs: BTreeMap::new(), engine, limits }
     }
 
+    /// Makes attention costly, before any request.
+    pub fn with_keys_per_token(mut self, keys_per_token: u32) -> Self {
+        let profile = baton_model::Profile { keys_per_token, ..self.engine.profile() };
+        self.scheduler = Scheduler::new(self.limits, &profile);
+        self
+    }
+
     pub fn submit(&mut self, request: &Request) {
         self.scheduler.submit(request.clone()).unwrap();
     }
