@@ -1,7 +1,5 @@
 //! What a group of real processes does when one rank runs out of memory, aborts, stalls or dies.
 
-use std::collections::HashSet;
-
 use baton_tests::{Cluster, Folder, Process, Reply, Seeded, Signal, Via};
 use baton_tests::{baton, eventually, signal};
 
@@ -36,22 +34,24 @@ fn an_empty_rank_with_a_full_pool_steps_with_the_others_and_its_cache_is_untouch
     let options =
         ["--ranks=2", "--cache-tokens=64", "--max-sequences=1", "--log=baton_cache=trace"];
     let cluster = Cluster::up(folder.path(), &options);
-    // The ranks take turns, and each request leaves two whole pages of the four in the prefix cache.
+    // The ranks take turns, and each request leaves two of the four pages in the prefix cache.
     let filling = [1, 2, 3, 4].map(|seed| greedy(seed, 32, 1));
     cluster.ask_alone(Via::Grpc, &filling);
     let request = [greedy(5, 20, 40)];
     let expected = Cluster::up(folder.path(), &[]).ask_alone(Via::Grpc, &request);
     Reply::assert_same(&cluster.ask_alone(Via::Grpc, &request), &expected, "beside a full rank");
 
-    let checksums = |worker: &str| {
+    for (worker, empty_steps) in [("worker 0: ", 2), ("worker 1: ", 42)] {
         let steps = eventually("every step is logged", || {
             Some(cluster.process.log(worker)).filter(|steps| steps.len() == 44)
         });
+        let empty = |line: &String| line.contains("planned=false");
         let checksum = |line: &String| line.rsplit_once("checksum=").unwrap().1.to_owned();
-        steps[3..].iter().map(checksum).collect::<HashSet<_>>().len()
-    };
-    // From rank 1's last step of its own, through the 40 of rank 0.
-    assert_eq!([checksums("worker 0: "), checksums("worker 1: ")], [41, 1]);
+        assert_eq!(steps.iter().filter(|line| empty(line)).count(), empty_steps);
+        for [before, after] in steps.array_windows() {
+            assert_eq!(checksum(before) == checksum(after), empty(after), "{after}");
+        }
+    }
 }
 
 #[test]

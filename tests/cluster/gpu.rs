@@ -3,10 +3,15 @@
 //!
 //! `BATON_SMOLLM2` may name a folder that holds SmolLM2, for a machine with no network.
 
+use std::sync::RwLock;
+
 use baton_tests::{Cluster, Folder, Golden, Reply, Seeded, Via, random_ids, with};
 use serde_json::json;
 
 use crate::greedy;
+
+/// Read by tests that share the GPU, and written by one that fills it.
+pub static GPU: RwLock<()> = RwLock::new(());
 
 /// Small enough for these tests to share one GPU.
 const ON_GPU: [&str; 4] =
@@ -59,6 +64,7 @@ fn qwen3_moe_in_fp8_scores_as_on_the_cpu() {
 #[test]
 #[ignore = "needs a Hopper GPU"]
 fn smollm2_says_what_was_recorded() {
+    let _shared = GPU.read();
     let golden = Golden::smollm2();
     let model = std::env::var("BATON_SMOLLM2").unwrap_or(golden.model.clone());
     let cluster = Cluster::up(&model, &ON_GPU);
@@ -69,6 +75,7 @@ fn smollm2_says_what_was_recorded() {
 }
 
 fn agrees(kind: Seeded, bound: f32) {
+    let _shared = GPU.read();
     let folder = Folder::of(kind);
     let (cpu, gpu) = (Cluster::up(folder.path(), &[]), Cluster::up(folder.path(), &ON_GPU));
     let few = [1, 2, 63, 64, 65, 129, 300, 1111];

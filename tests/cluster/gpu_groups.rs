@@ -3,10 +3,10 @@
 
 use std::process::Command;
 
-use baton_tests::{Cluster, Folder, Seeded, Via, baton, random_ids, with};
+use baton_tests::{Cluster, Folder, Seeded, Signal, Via, baton, random_ids, signal, with};
 use serde_json::json;
 
-use crate::gpu::{BF16, FP8, distances, mean};
+use crate::gpu::{BF16, FP8, GPU, distances, mean};
 use crate::greedy;
 
 const STRATEGIES: [&str; 3] = ["one-sided", "nccl-send-recv", "nccl-all-gather"];
@@ -44,6 +44,7 @@ fn all_use(gpu: &Cluster, strategy: &str) {
 }
 
 fn serves_by(strategy: &str) {
+    let _shared = GPU.read();
     for (kind, bound) in [(Seeded::Qwen3MoeFp8, FP8), (Seeded::GraniteMoe, BF16)] {
         let folder = Folder::of(kind);
         for ranks in ["--ranks=2", "--ranks=4"] {
@@ -75,6 +76,7 @@ fn nccl_all_gather_ranks_score_as_the_cpu() {
 #[test]
 #[ignore = "needs a Hopper GPU"]
 fn tensor_parallel_ranks_score_as_the_cpu() {
+    let _shared = GPU.read();
     for (kind, ranks, strategy, bound) in [
         (Seeded::GraniteMoe, "2", "one-sided", BF16),
         (Seeded::Qwen3Moe, "2", "nccl-send-recv", BF16),
@@ -91,6 +93,7 @@ fn tensor_parallel_ranks_score_as_the_cpu() {
 #[test]
 #[ignore = "needs a Hopper GPU"]
 fn an_exchange_aborted_during_decode_frees_the_ranks_and_they_serve_again() {
+    let _shared = GPU.read();
     let folder = Folder::of(Seeded::Qwen3MoeFp8);
     for strategy in STRATEGIES {
         let mut command = up(&folder, &[SMALL, "--ranks=2", "--strategy", strategy]);
@@ -103,6 +106,7 @@ fn an_exchange_aborted_during_decode_frees_the_ranks_and_they_serve_again() {
 #[test]
 #[ignore = "needs a Hopper GPU"]
 fn a_warmup_shape_without_memory_is_skipped() {
+    let _shared = GPU.read();
     let folder = Folder::of(Seeded::Qwen3MoeFp8);
     for strategy in STRATEGIES {
         let mut command = up(&folder, &[SMALL, "--ranks=2", "--strategy", strategy]);
@@ -116,6 +120,7 @@ fn a_warmup_shape_without_memory_is_skipped() {
 #[test]
 #[ignore = "needs a Hopper GPU"]
 fn all_ranks_fall_back_alike_when_peer_access_fails_on_one() {
+    let _shared = GPU.read();
     let folder = Folder::of(Seeded::Qwen3MoeFp8);
     for fault in ["peer-access-absent:1", "peer-writes-dropped:1", "probe-error:0"] {
         let gpu = Cluster::start(up(&folder, &[SMALL, "--ranks=2"]).env("BATON_FAULTS", fault));
@@ -125,10 +130,10 @@ fn all_ranks_fall_back_alike_when_peer_access_fails_on_one() {
     }
 }
 
-/// It fills the GPU, so it must have it to itself: run it with `--test-threads=1`.
 #[test]
 #[ignore = "needs a Hopper GPU"]
 fn a_failed_one_sided_workspace_in_58_layers_is_tried_once_and_costs_no_pages() {
+    let _alone = GPU.write();
     let folder = Folder::changed(Seeded::Qwen3MoeFp8, |draft| {
         draft.config["num_hidden_layers"] = 58.into();
         let first = draft.tensors.iter().filter(|(name, _)| name.contains("layers.0."));
@@ -142,7 +147,7 @@ fn a_failed_one_sided_workspace_in_58_layers_is_tried_once_and_costs_no_pages() 
     let options = ["--ranks=2", "--cache-tokens=1000000000"];
     let mut never_tried = Cluster::start(up(&folder, &options).arg("--strategy=nccl-send-recv"));
     let pages = never_tried.each("total_pages");
-    baton_tests::signal(never_tried.process.pid(), baton_tests::Signal::TERM);
+    signal(never_tried.process.pid(), Signal::TERM);
     never_tried.process.wait();
 
     let gpu = Cluster::start(up(&folder, &options).env("BATON_FAULTS", "one-sided-workspace:1"));

@@ -42,7 +42,9 @@ impl Port {
                 biased;
                 order = self.orders.recv() => order.map(Some).ok_or(Halt::Closed),
                 Some(()) = OptionFuture::from(bell.map(Notify::notified)) => Ok(None),
-                permit = self.reports.reserve(), if room => permit.map(|_| None).or(Err(Halt::Closed)),
+                permit = self.reports.reserve(), if room => {
+                    permit.map(|_| None).or(Err(Halt::Closed))
+                }
             }
         })
     }

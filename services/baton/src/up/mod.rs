@@ -31,7 +31,7 @@ async fn serve(options: &Up, ports: Ports, workers: &mut Workers) -> Result<()> 
     let start = async {
         let fetched = Fetched::new(&options.cluster, Part::Weights).await?;
         if ranks == 1 {
-            // There is a first group however many GPUs there are, and it cannot share one with itself.
+            // There is a first worker however many GPUs there are, so it need not wait for them.
             workers.grow_to(options.groups.unwrap_or(1), false)?;
         }
         Front::start(&options.cluster, ports, fetched).await
