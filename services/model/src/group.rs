@@ -86,10 +86,18 @@ impl FromStr for Strategy {
     type Err = String;
 
     fn from_str(name: &str) -> std::result::Result<Self, String> {
-        Self::ALL.into_iter().find(|known| known.name() == name).ok_or_else(|| {
-            format!("`{name}` is not one of {}", Self::ALL.map(Self::name).join(", "))
-        })
+        named(name, Self::ALL, Self::name)
     }
+}
+
+/// The one of `all` that has the name.
+pub(crate) fn named<T: Copy, const N: usize>(
+    name: &str,
+    all: [T; N],
+    name_of: fn(T) -> &'static str,
+) -> std::result::Result<T, String> {
+    let found = all.into_iter().find(|&known| name_of(known) == name);
+    found.ok_or_else(|| format!("`{name}` is not one of {}", all.map(name_of).join(", ")))
 }
 
 /// The ranks of one group in one epoch, host to host.

@@ -19,6 +19,7 @@ pub mod seeded;
 mod split;
 mod step;
 mod tensor;
+mod transfer;
 
 pub use backend::{Backend, Forward, HeadNorms};
 pub use checkpoint::{Checkpoint, read_json, weight_bytes};
@@ -31,3 +32,4 @@ pub use runner::load;
 pub use sampling::Sampling;
 pub use step::{Chunk, Input, MAX_TOP_LOGPROBS, Page, Pick, Picked, Read, Row, Step};
 pub use tensor::{Dtype, MlpWeights, SCALE_BLOCK, Tensor, Weight};
+pub use transfer::{CacheLayout, DirectStore, PageStore, Pair, RemoteCache, Span, Transport};
