@@ -60,7 +60,7 @@ fn streams_go_on_unchanged_through_aborted_exchanges() {
     for layout in ["--ranks=3", "--tensor-parallel=2"] {
         let mut up = baton(&["up", folder.path(), layout]);
         let undisturbed = Cluster::start(&mut up).ask_alone(Via::Grpc, &mixture());
-        let cluster = Cluster::start(up.env("BATON_ABORT_AT", "1:5"));
+        let cluster = Cluster::start(up.env("BATON_FAULTS", "abort-at-step:1:5"));
         Reply::assert_same(&cluster.ask_together(Via::Grpc, &mixture()), &undisturbed, layout);
         assert!(cluster.each("epoch").iter().all(|&epoch| epoch > 1));
         cluster.returns_to_baseline();

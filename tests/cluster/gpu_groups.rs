@@ -97,7 +97,7 @@ fn an_exchange_aborted_during_decode_frees_the_ranks_and_they_serve_again() {
     let folder = Folder::of(Seeded::Qwen3MoeFp8);
     for strategy in STRATEGIES {
         let mut command = up(&folder, &[SMALL, "--ranks=2", "--strategy", strategy]);
-        let gpu = Cluster::start(command.env("BATON_ABORT_AT", "1:9"));
+        let gpu = Cluster::start(command.env("BATON_FAULTS", "abort-at-step:1:9"));
         agrees(&gpu, &folder, FP8, &format!("aborted {strategy}"));
         assert!(gpu.each("epoch").iter().all(|&epoch| epoch > 1));
     }

@@ -4,7 +4,7 @@ use baton_coordinator::{Layout, Settings};
 use baton_model::{Parallelism, Strategy};
 use clap::{Args, Parser, Subcommand, value_parser};
 
-use crate::device::Choice;
+use crate::device::{Choice, KvCache};
 
 const DEFAULT_MODEL: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
 pub const DEFAULT_HTTP: &str = "127.0.0.1:8000";
@@ -54,6 +54,9 @@ pub struct Up {
     /// Where the model runs
     #[arg(long, env = "BATON_DEVICE", default_value = "auto")]
     pub device: Choice,
+    /// The KV cache's type on a GPU; fp8 holds twice the tokens, a little less exactly
+    #[arg(long, env = "BATON_KV_CACHE", default_value = "bf16")]
+    pub kv_cache: KvCache,
     /// Copies of the model, each in a group of workers [default: as many as there are GPUs for, or 1]
     #[arg(long, env = "BATON_GROUPS", value_name = "N", value_parser = value_parser!(u32).range(1..=1024))]
     pub groups: Option<u32>,
@@ -170,6 +173,9 @@ pub struct Worker {
     /// Where the model runs
     #[arg(long, env = "BATON_DEVICE", default_value = "auto")]
     pub device: Choice,
+    /// The KV cache's type on a GPU; fp8 holds twice the tokens, a little less exactly
+    #[arg(long, env = "BATON_KV_CACHE", default_value = "bf16")]
+    pub kv_cache: KvCache,
     /// Workers on this machine, which share its devices
     #[arg(long, env = "BATON_LOCAL_WORKERS", value_name = "N", default_value_t = 1)]
     pub local_workers: u32,
@@ -188,6 +194,9 @@ pub struct Plan {
     /// One GPU's memory; the default is an 80 GB H100's
     #[arg(long, env = "BATON_GPU_MEMORY", value_name = "GIB", default_value_t = 79.0)]
     pub gpu_memory: f64,
+    /// The KV cache's type on a GPU; fp8 holds twice the tokens, a little less exactly
+    #[arg(long, env = "BATON_KV_CACHE", default_value = "bf16")]
+    pub kv_cache: KvCache,
 }
 
 #[derive(Args)]

@@ -3,7 +3,7 @@
 use std::panic::resume_unwind;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use baton_cpu::Cpu;
 use baton_cuda::Cuda;
 use baton_model::{Backend, Checkpoint, Config, Engine, Error, Shard};
@@ -40,6 +40,23 @@ impl Choice {
     }
 }
 
+/// The type of the KV cache's elements.
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum KvCache {
+    /// 16 bits on a GPU; the CPU keeps f32
+    Bf16,
+    /// 8 bits, on a GPU only
+    Fp8,
+}
+
+impl KvCache {
+    /// Refuses what the CPU lacks, if there are no `gpus`.
+    pub fn check(self, gpus: u32) -> Result<()> {
+        ensure!(self == Self::Bf16 || gpus > 0, "--kv-cache fp8 needs a GPU, and this is the CPU");
+        Ok(())
+    }
+}
+
 /// One worker's device.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Seat {
@@ -62,11 +79,16 @@ impl Seat {
         &self,
         folder: &Path,
         shard: Shard,
+        kv_cache: KvCache,
         progress: &mut dyn FnMut(u64, u64),
     ) -> Result<Box<dyn Engine>> {
         let config = Config::read_shard(folder, shard)?;
         match self.gpu {
-            Some(gpu) => load(folder, shard, || Cuda::new(&config, gpu, self.sharers), progress),
+            Some(gpu) => {
+                let fp8 = kv_cache == KvCache::Fp8;
+                let start = || Ok(Cuda::new(&config, gpu, self.sharers)?.with_fp8_cache(fp8));
+                load(folder, shard, start, progress)
+            }
             None => load(folder, shard, || Cpu::new(&config, self.sharers), progress),
         }
     }

@@ -6,6 +6,7 @@ use baton_cuda::Estimate;
 use baton_model::{Config, Limits, Parallelism, weight_bytes};
 
 use crate::cli;
+use crate::device::KvCache;
 use crate::source::{Part, Source};
 
 const GIB: f64 = (1u64 << 30) as f64;
@@ -22,7 +23,8 @@ pub fn run(options: &cli::Plan) -> Result<()> {
             bytes < gpu_bytes,
             "a rank's weights take {needed} of a GPU's {size}; use more ranks"
         );
-        ranks.push(Estimate::new(&Config::read_shard(&folder, shard)?, bytes, gpu_bytes)?);
+        let estimate = Estimate::new(&Config::read_shard(&folder, shard)?, bytes, gpu_bytes)?;
+        ranks.push(estimate.with_fp8_cache(options.kv_cache == KvCache::Fp8));
         weights = weights.max(bytes);
     }
 

@@ -10,7 +10,7 @@ use crate::terminal::{self, Bar, Unit};
 
 pub async fn run(options: Worker) -> Result<()> {
     let Worker { coordinator, secret, role, group, rank, advertise, supervised, .. } = options;
-    let Worker { device, local_workers, local_index, .. } = options;
+    let Worker { device, kv_cache, local_workers, local_index, .. } = options;
     ensure!(local_index < local_workers, "--local-index must be below --local-workers");
     if supervised {
         std::thread::spawn(exit_with_parent);
@@ -18,12 +18,13 @@ pub async fn run(options: Worker) -> Result<()> {
         terminal::say(format_args!("Joining the coordinator at {coordinator}"));
     }
     let gpus = device.gpus(|reason| terminal::say(format_args!("using the CPU: {reason}")))?;
+    kv_cache.check(gpus)?;
     let seat = Seat::of(local_index, local_workers, gpus);
 
     let load = move |model: &str, shard, report: Progress| {
         let folder = Source::parse(model)?.fetch(Part::Weights, shard)?;
         let bar = (!supervised).then(|| Bar::start("Load weights".into(), Unit::Bytes));
-        let engine = seat.load(&folder, shard, &mut |done, total| {
+        let engine = seat.load(&folder, shard, kv_cache, &mut |done, total| {
             report(done, total);
             bar.iter().for_each(|bar| bar.set(done, total));
         })?;

@@ -1,6 +1,8 @@
 //! One layer's attention across threads: from projected heads, through the cache, to one row of
 //! attended values for each token.
 
+use std::sync::Arc;
+
 use baton_model::{Config, HeadNorms, Limits, Result};
 use pulp::Arch;
 use rayon::prelude::*;
@@ -16,7 +18,7 @@ use crate::product::{MIN_ROWS, Products};
 pub struct Attention {
     config: Config,
     arch: Arch,
-    pub cache: Cache,
+    pub cache: Arc<Cache>,
     /// The sine and cosine of each token's rotary angles.
     turns: Vec<(f32, f32)>,
     /// For each token its queries, keys and values.
@@ -31,7 +33,7 @@ impl Attention {
         let tokens = limits.step_tokens as usize;
         projected.reserve(tokens * projected_width(config))?;
         attended.reserve(tokens * attended_width(config))?;
-        let (cache, turns) = (Cache::new(config, limits.pages)?, Vec::new());
+        let (cache, turns) = (Arc::new(Cache::new(config, limits.pages)?), Vec::new());
         Ok(Self { config: config.clone(), arch: Arch::new(), cache, turns, projected, attended })
     }
 
@@ -60,7 +62,8 @@ impl Attention {
         let (config, arch, projected) = (&self.config, self.arch, self.projected.all());
         let floats = batch.tokens.len() * attended_width(config);
         let outs = self.attended.first(floats).par_chunks_mut(floats / config.kv_heads);
-        let heads = self.cache.heads(layer).zip(outs).enumerate().with_max_len(1);
+        let mut layer = self.cache.layer(layer);
+        let heads = layer.heads().zip(outs).enumerate().with_max_len(1);
         heads.for_each(|(index, (mut head, out))| {
             let group = Group { config, batch, projected, index };
             group.store(&mut head);

@@ -4,8 +4,8 @@
 use std::sync::Arc;
 
 use baton_model::{
-    Backend, Config, Dtype, Error, Forward, HeadNorms, Limits, Link, MlpWeights, Peers, Picked,
-    Profile, Result, Routing, Shape, Step, Strategy, Weight,
+    Backend, Config, Dtype, Error, Forward, HeadNorms, Limits, Link, MlpWeights, PageStore, Peers,
+    Picked, Profile, Result, Routing, Shape, Step, Strategy, Weight,
 };
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
@@ -157,6 +157,10 @@ impl Backend for Cpu {
     fn reserve(&mut self, limits: &Limits) -> Result<()> {
         self.pass = Some(Pass::new(&self.config, limits)?);
         Ok(())
+    }
+
+    fn page_store(&mut self) -> Result<Arc<dyn PageStore>> {
+        Ok(reserved(&mut self.pass)?.attention.cache.clone())
     }
 
     fn tune(&mut self) -> Result<Vec<u8>> {

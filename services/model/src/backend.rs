@@ -6,7 +6,9 @@
 
 use std::sync::Arc;
 
-use crate::{Limits, MlpWeights, Peers, Picked, Profile, Result, Shape, Step, Strategy, Weight};
+use crate::{
+    Limits, MlpWeights, PageStore, Peers, Picked, Profile, Result, Shape, Step, Strategy, Weight,
+};
 
 /// A sequence of operations. It must be the same for every step, as a back end may record it once
 /// and replay it.
@@ -54,6 +56,9 @@ pub trait Backend: Send + Sized {
 
     /// See [`Engine::reserve`](crate::Engine::reserve).
     fn reserve(&mut self, limits: &Limits) -> Result<()>;
+
+    /// See [`Engine::page_store`](crate::Engine::page_store).
+    fn page_store(&mut self) -> Result<Arc<dyn PageStore>>;
 
     /// See [`Engine::tune`](crate::Engine::tune).
     fn tune(&mut self) -> Result<Vec<u8>>;

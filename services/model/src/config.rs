@@ -17,6 +17,8 @@ pub struct Config {
     pub heads: usize,
     /// This rank's key and value heads. Divides `heads`.
     pub kv_heads: usize,
+    /// The first of them, numbered as in the whole model.
+    pub first_kv_head: usize,
     /// Channels in a head.
     pub head_dim: usize,
     /// This rank's inner channels of a dense MLP. Zero if every layer has experts.

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use crate::{Peers, Picked, Result, Step, Strategy};
+use crate::{PageStore, Peers, Picked, Result, Step, Strategy};
 
 /// The sizes for which a device sets memory aside. No step may pass them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,6 +76,10 @@ pub trait Engine: Send {
 
     /// Takes all the memory that serving will use. Called once, before any step.
     fn reserve(&mut self, limits: &Limits) -> Result<()>;
+
+    /// The cache, for transfers on other threads. Taken once, after `reserve`, and only by a worker
+    /// whose role transfers.
+    fn page_store(&mut self) -> Result<Arc<dyn PageStore>>;
 
     /// The kernels' tactics, measured or from a cache. After `reserve`, on one rank of a group.
     fn tune(&mut self) -> Result<Vec<u8>>;

@@ -1,7 +1,7 @@
 //! Faults injected for tests with real processes, read once from [`VARIABLE`].
 //!
-//! It lists `point:rank` or `point:rank:tokens`, with commas between. The second form strikes only
-//! steps in which that rank has at least so many tokens: `between-dispatch-and-combine:1:200`.
+//! It lists `point:rank` or `point:rank:count`, with commas between. The second form strikes only
+//! from that count on, of tokens unless the point says otherwise: `between-dispatch-and-combine:1:200`.
 
 use std::sync::LazyLock;
 
@@ -23,13 +23,16 @@ pub enum Point {
     PeerWritesDropped,
     /// `probe-error`: the probe itself fails.
     ProbeError,
+    /// `abort-at-step`: the rank ends each epoch in place of launching the step of that number,
+    /// which its peers have been promised.
+    AbortAtStep,
 }
 
 #[derive(Debug, PartialEq)]
 struct Fault {
     point: Point,
     rank: u32,
-    tokens: usize,
+    from: usize,
 }
 
 static FAULTS: LazyLock<Vec<Fault>> = LazyLock::new(|| {
@@ -45,20 +48,22 @@ static FAULTS: LazyLock<Vec<Fault>> = LazyLock::new(|| {
 
 fn parse(entry: &str) -> Option<Fault> {
     let (point, numbers) = entry.split_once(':')?;
-    let (rank, tokens) = numbers.split_once(':').unwrap_or((numbers, "0"));
+    let (rank, from) = numbers.split_once(':').unwrap_or((numbers, "0"));
     let point = match point {
         "between-dispatch-and-combine" => Point::BetweenDispatchAndCombine,
         "one-sided-workspace" => Point::OneSidedWorkspace,
         "peer-access-absent" => Point::PeerAccessAbsent,
         "peer-writes-dropped" => Point::PeerWritesDropped,
         "probe-error" => Point::ProbeError,
+        "abort-at-step" => Point::AbortAtStep,
         _ => return None,
     };
-    Some(Fault { point, rank: rank.parse().ok()?, tokens: tokens.parse().ok()? })
+    Some(Fault { point, rank: rank.parse().ok()?, from: from.parse().ok()? })
 }
 
-fn strikes(point: Point, rank: u32, tokens: usize) -> bool {
-    FAULTS.iter().any(|fault| (fault.point, fault.rank) == (point, rank) && tokens >= fault.tokens)
+/// Whether `rank` is to fail at `point` with this count.
+pub fn strikes(point: Point, rank: u32, count: usize) -> bool {
+    FAULTS.iter().any(|fault| (fault.point, fault.rank) == (point, rank) && count >= fault.from)
 }
 
 /// Whether `rank` is to fail at `point`.
@@ -79,8 +84,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_entry_names_a_point_a_rank_and_perhaps_a_count_of_tokens() {
-        let fault = |point, rank, tokens| Some(Fault { point, rank, tokens });
+    fn an_entry_names_a_point_a_rank_and_perhaps_a_count() {
+        let fault = |point, rank, from| Some(Fault { point, rank, from });
         assert_eq!(parse("probe-error:2"), fault(Point::ProbeError, 2, 0));
         let between = fault(Point::BetweenDispatchAndCombine, 1, 200);
         assert_eq!(parse("between-dispatch-and-combine:1:200"), between);

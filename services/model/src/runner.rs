@@ -5,8 +5,8 @@ use std::sync::Arc;
 use crate::guard::Guard;
 use crate::network::{Loaded, forward};
 use crate::{
-    Backend, Checkpoint, Chunk, Engine, Error, Input, Limits, Page, Peers, Pick, Picked, Profile,
-    Read, Result, Row, Sampling, Shape, Step, Strategy,
+    Backend, Checkpoint, Chunk, Engine, Error, Input, Limits, Page, PageStore, Peers, Pick, Picked,
+    Profile, Read, Result, Row, Sampling, Shape, Step, Strategy,
 };
 
 /// Puts a checkpoint on a back end that was made for its config. `progress` is given the bytes
@@ -91,6 +91,10 @@ impl<B: Backend> Engine for Runner<B> {
         self.backend.reserve(limits)?;
         self.guard = Some(Guard::new(*limits, self.backend.profile().page_tokens, self.vocab));
         Ok(())
+    }
+
+    fn page_store(&mut self) -> Result<Arc<dyn PageStore>> {
+        self.backend.page_store()
     }
 
     fn tune(&mut self) -> Result<Vec<u8>> {

@@ -42,6 +42,7 @@ impl Split {
             shard: self.shard,
             heads: self.queries.len() / self.whole.head_dim,
             kv_heads: self.keys.len() / self.whole.head_dim,
+            first_kv_head: self.keys.start / self.whole.head_dim,
             dense_inner: self.dense.len(),
             ..self.whole.clone()
         }

@@ -4,9 +4,10 @@
 //! so all launch or none does, and they always have equally many steps in flight. On a GPU this
 //! talk is about the next step, while the device runs the last.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 use std::time::Duration;
 
+use baton_model::faults::{self, Point};
 use baton_model::{Error, Parallelism, Peers, Result, Step};
 use baton_proto::v1::cluster::Proposal;
 use bytes::Bytes;
@@ -14,15 +15,7 @@ use prost::Message;
 
 use crate::mesh::Mesh;
 
-/// For tests with real processes: `BATON_ABORT_AT=RANK:STEP` has that rank end each epoch in place
-/// of launching that step, which its peers have been promised.
-static ABORT_AT: LazyLock<Option<(usize, u64)>> = LazyLock::new(|| {
-    let setting = std::env::var("BATON_ABORT_AT").ok()?;
-    let (rank, step) = setting.split_once(':')?;
-    rank.parse().ok().zip(step.parse().ok())
-});
-
-/// Long enough for the peers' devices to be waiting.
+/// Long enough for the peers' devices to be waiting when an abort is injected.
 const ABORT_DELAY: Duration = Duration::from_millis(100);
 
 pub struct Lockstep {
@@ -56,9 +49,10 @@ impl Lockstep {
                 own.chunks = heard.chunks.into_iter().map(Into::into).collect();
             }
         }
-        if own.group_tokens > 0 && *ABORT_AT == Some((self.mesh.rank, self.step)) {
+        let (rank, step) = (self.mesh.rank as u32, self.step as usize);
+        if own.group_tokens > 0 && faults::strikes(Point::AbortAtStep, rank, step) {
             std::thread::sleep(ABORT_DELAY);
-            self.mesh.end("injected by BATON_ABORT_AT");
+            self.mesh.end(format!("injected by {}", faults::VARIABLE));
             return Err(Error::Aborted);
         }
         self.step += u64::from(own.group_tokens > 0);

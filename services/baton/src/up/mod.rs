@@ -27,7 +27,10 @@ async fn serve(options: &Up, ports: Ports, workers: &mut Workers) -> Result<()> 
     let (began, addresses) = (Instant::now(), ports.addresses);
     let device = options.device;
     let ranks = options.cluster.group.layout().ranks;
-    let count_gpus = async { spawn_blocking(move || device.gpus(drop)).await? };
+    let count_gpus = async {
+        let gpus = spawn_blocking(move || device.gpus(drop)).await??;
+        options.kv_cache.check(gpus).map(|()| gpus)
+    };
     let start = async {
         let fetched = Fetched::new(&options.cluster, Part::Weights).await?;
         if ranks == 1 {

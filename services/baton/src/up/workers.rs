@@ -36,11 +36,13 @@ pub struct Workers {
 impl Workers {
     pub fn new(options: &Up, coordinator: SocketAddr, log: &str) -> Result<Self> {
         let device = options.device.to_possible_value().expect("no choice is hidden");
+        let kv_cache = options.kv_cache.to_possible_value().expect("no choice is hidden");
         Ok(Self {
             executable: std::env::current_exe().context("cannot find this executable")?,
             arguments: vec![
                 format!("--coordinator={coordinator}"),
                 format!("--device={}", device.get_name()),
+                format!("--kv-cache={}", kv_cache.get_name()),
                 format!("--log={log}"),
             ],
             secret: options.cluster.secret.clone(),

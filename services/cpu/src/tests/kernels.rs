@@ -92,8 +92,9 @@ fn attention_is_right_for_any_head_size_length_and_count_of_queries() {
     let (pages, scale) = ([5, 0, 3, 1, 4].map(Page), 0.2);
     for (head_dim, length) in [(2, 6), (64, 16), (80, 17), (100, 63), (128, 67)] {
         let config = Config { head_dim, ..Config::read(dir.path()).unwrap() };
-        let mut cache = Cache::new(&config, 6).unwrap();
-        let head = &mut cache.heads(0).collect::<Vec<_>>()[0];
+        let cache = Cache::new(&config, 6).unwrap();
+        let mut layer = cache.layer(0);
+        let head = &mut layer.heads().collect::<Vec<_>>()[0];
         let rows = |kind| (0..length).map(|at| centred(&format!("{kind}{at}"), head_dim)).collect();
         let [channels, keys, values]: [Vec<_>; 3] = ["q", "k", "v"].map(rows);
         for at in 0..length {

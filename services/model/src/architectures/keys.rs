@@ -28,6 +28,7 @@ pub(super) fn decoder(settings: &Settings, head_dim: Option<usize>) -> Result<Co
         layers: settings.size("num_hidden_layers")?,
         heads,
         kv_heads,
+        first_kv_head: 0,
         head_dim,
         dense_inner: 0,
         max_context: settings.size("max_position_embeddings")?,
