@@ -114,7 +114,6 @@ fn main() -> Result<(), Box<dyn Error>> {
     let limits = Limits { pages: profile.preferred.pages.min(pages as u32), ..profile.preferred };
     engine.reserve(&limits)?;
     let tactics = engine.tune()?;
-    eprintln!("tactics {tactics:?}");
     engine.set_tactics(&tactics)?;
     let (page_tokens, vocab) = (profile.page_tokens, config.vocab as u32);
     let mut bench = Bench { engine, limits, page_tokens, vocab, filled: Vec::new() };

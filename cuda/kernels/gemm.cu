@@ -13,9 +13,6 @@ enum Sink { STORE_BF16, STORE_F32, GATE };
 
 // The experts' first product picks its rows out of the tokens'. It leaves them in whole tiles.
 constexpr bool GATHERS = ROUTED && SINK == GATE;
-#ifndef PAIRS
-#define PAIRS 1
-#endif
 
 struct Arguments : Launch {
     Matrices weights;
@@ -167,7 +164,7 @@ struct Pipeline {
     DEVICE void add_blocks(const Arguments& a, float (&sum)[HALVES][SUMS], Ring& ring, int blocks, int warpgroup) {
         float part[SUMS];
         // A narrow tile has the registers to multiply one block while it adds the one before.
-        if constexpr (FP8 && HALVES == 1 && PAIRS) {
+        if constexpr (FP8 && HALVES == 1) {
             ROLLED for (; blocks >= 2; blocks -= 2) {
                 float other[SUMS];
                 int first = next_full(ring), second = next_full(ring);

@@ -4,8 +4,8 @@ use std::hash::{DefaultHasher, Hasher};
 use std::sync::Arc;
 
 use baton_model::{
-    Backend, Config, Error, Forward, HeadNorms, Limits, MlpWeights, Peers, Picked, Profile, Result,
-    Shape, Step, Strategy, Weight,
+    Backend, Config, Error, Forward, HeadNorms, Limits, MlpWeights, PageStore, Peers, Picked,
+    Profile, Result, Shape, Step, Strategy, Weight,
 };
 
 use crate::descriptor::{Descriptor, bucket};
@@ -14,6 +14,7 @@ use crate::exchange::Connection;
 use crate::kernels::Library;
 use crate::program::{self, Attending, Program, Setting};
 use crate::queue::Queue;
+use crate::store::Store;
 use crate::timing::Timings;
 use crate::weights::{Matrix, Mlps, Weights};
 use crate::workspace::{Space, Workspace, local_experts};
@@ -85,6 +86,10 @@ impl Cuda {
         self
     }
 
+    fn reserved(&self) -> Result<Limits> {
+        self.limits.ok_or_else(|| Error::Step("no memory has been reserved".into()))
+    }
+
     /// Times the kernels of every step, which must then run one at a time. For a group of one.
     pub fn time_kernels(&mut self) -> Result<Timings> {
         let stamps = Buffer::new(&self.gpu, 8 * 32 * (self.estimate.config.layers + 1))?;
@@ -141,7 +146,7 @@ impl Backend for Cuda {
     ) -> Result<()> {
         let connection =
             Connection::open(&self.gpu, &self.estimate.config, limits, strategy, peers)?;
-        self.program.setting.post = Some(self.connection.insert(connection).post());
+        self.program.setting.post = Some(self.connection.insert(connection).post);
         Ok(())
     }
 
@@ -164,9 +169,7 @@ impl Backend for Cuda {
     }
 
     fn tune(&mut self) -> Result<Vec<u8>> {
-        self.find_tactics(
-            &self.limits.ok_or_else(|| Error::Step("no memory has been reserved".into()))?,
-        )
+        self.find_tactics(&self.reserved()?)
     }
 
     fn set_tactics(&mut self, tactics: &[u8]) -> Result<()> {
@@ -199,16 +202,17 @@ impl Backend for Cuda {
         self.dequeue()
     }
 
+    fn page_store(&mut self) -> Result<Arc<dyn PageStore>> {
+        self.reserved()?;
+        Ok(Arc::new(Store::new(&self.gpu, &self.program.setting)?))
+    }
+
     fn cache_checksum(&mut self) -> Result<u64> {
         const AT_ONCE: usize = 64 << 20;
         let (cache, mut hasher) =
             (self.program.setting.workspace.get(Space::Cache), DefaultHasher::new());
         for offset in (0..cache.bytes()).step_by(AT_ONCE) {
-            hasher.write(&cache.read::<u8>(
-                &self.gpu,
-                offset,
-                AT_ONCE.min(cache.bytes() - offset),
-            )?);
+            hasher.write(&cache.read::<u8>(offset, AT_ONCE.min(cache.bytes() - offset))?);
         }
         Ok(hasher.finish())
     }
@@ -218,11 +222,11 @@ impl Backend for Cuda {
         self.program.settle()?;
         self.library.require(self.program.modules())?;
         self.run(first, false)?;
-        self.program.setting.workspace.get(Space::Residual).read(
-            &self.gpu,
-            0,
-            self.queue.tokens * self.estimate.config.hidden,
-        )
+        self.program
+            .setting
+            .workspace
+            .get(Space::Residual)
+            .read(0, self.queue.tokens * self.estimate.config.hidden)
     }
 
     fn embed(&mut self, table: &Matrix) -> Result<()> {
@@ -244,11 +248,15 @@ impl Backend for Cuda {
     fn add_attended(&mut self, output: &Matrix) -> Result<()> {
         let attending =
             self.attending.take().ok_or_else(|| Error::Step("nothing was attended".into()))?;
-        self.program.add_attended(attending, output, self.connection.as_mut().map(Connection::link))
+        self.program.add_attended(
+            attending,
+            output,
+            self.connection.as_mut().map(|to| &mut to.link),
+        )
     }
 
     fn add_dense(&mut self, norm: &u64, mlp: &Mlps) -> Result<()> {
-        self.program.add_dense(*norm, mlp, self.connection.as_mut().map(Connection::link))
+        self.program.add_dense(*norm, mlp, self.connection.as_mut().map(|to| &mut to.link))
     }
 
     fn route(&mut self, norm: &u64, router: &Matrix) -> Result<()> {
@@ -263,7 +271,7 @@ impl Backend for Cuda {
             norm,
             &router,
             experts,
-            self.connection.as_mut().map(Connection::link),
+            self.connection.as_mut().map(|to| &mut to.link),
         )
     }
 

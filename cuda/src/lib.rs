@@ -13,6 +13,7 @@ mod exchange;
 mod kernels;
 mod program;
 mod queue;
+mod store;
 mod tiling;
 mod timing;
 mod tuning;

@@ -164,7 +164,7 @@ impl Cuda {
 
     fn publish_timings(&self) -> Result<()> {
         let Some((timings, stamps)) = &self.timing else { return Ok(()) };
-        let stamps = stamps.read::<u64>(&self.gpu, 0, self.program.launches.len())?;
+        let stamps = stamps.read::<u64>(0, self.program.launches.len())?;
         let timed = stamps.windows(2).zip(&self.program.launches).map(|(stamps, launch)| Timed {
             time: Duration::from_nanos(stamps[1].saturating_sub(stamps[0])),
             ..launch.work

@@ -1,5 +1,7 @@
 //! All the device memory that steps use, sized from the limits and taken once.
 
+use std::sync::Arc;
+
 use baton_model::{Config, Limits, Parallelism, Result, SCALE_BLOCK};
 
 use crate::descriptor::{Descriptor, PAGE_TOKENS, bucket};
@@ -19,6 +21,7 @@ pub const COUNTER_BYTES: usize = 128;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Space {
     Descriptor,
+    /// Layer by layer, and then a word for peers to probe.
     Cache,
     /// One layer of an FP8 cache in bf16, for prefill.
     WideCache,
@@ -109,7 +112,7 @@ pub fn plan(
     let widest = tokens.max(reads).next_multiple_of(OPERAND_ROWS) * hidden.max(heads * head_dim);
     let sizes = [
         (Space::Descriptor, descriptor.max_bytes(limits)),
-        (Space::Cache, config.layers * pages * layer_page_bytes(config, fp8_cache)),
+        (Space::Cache, config.layers * pages * layer_page_bytes(config, fp8_cache) + 4),
         (Space::WideCache, usize::from(fp8_cache) * pages * layer_page_bytes(config, false)),
         (Space::Drawn, rows * 4),
         (Space::Residual, tokens * hidden * 4),
@@ -137,17 +140,20 @@ pub fn plan(
 }
 
 #[derive(Default)]
-pub struct Workspace(Vec<Buffer>);
+pub struct Workspace(Vec<Arc<Buffer>>);
 
 impl Workspace {
     pub fn new(gpu: &Gpu, plan: &[usize]) -> Result<Self> {
-        let workspace =
-            Self(plan.iter().map(|&bytes| Buffer::new(gpu, bytes)).collect::<Result<_>>()?);
+        let workspace = Self(
+            plan.iter()
+                .map(|&bytes| Buffer::new(gpu, bytes).map(Arc::new))
+                .collect::<Result<_>>()?,
+        );
         workspace.get(Space::TilesTaken).fill(0)?;
         Ok(workspace)
     }
 
-    pub fn get(&self, space: Space) -> &Buffer {
+    pub fn get(&self, space: Space) -> &Arc<Buffer> {
         &self.0[space as usize]
     }
 }

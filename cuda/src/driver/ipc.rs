@@ -6,16 +6,22 @@ use cudarc::driver::sys::{self, CUstreamBatchMemOpType::*};
 
 use super::{Buffer, Doing, Gpu};
 
+/// Differs between hosts, and is the same in every container of one.
+fn host() -> Result<Vec<u8>> {
+    const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
+    std::fs::read(BOOT_ID).map_err(|error| Error::Device(format!("{BOOT_ID}: {error}")))
+}
+
 impl Buffer {
     /// What another process on this host needs to map the buffer.
-    pub fn export(&self, gpu: &Gpu) -> Result<Vec<u8>> {
-        gpu.raw_stream()?;
+    pub fn export(&self) -> Result<Vec<u8>> {
+        self.gpu.raw_stream()?;
         let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
         // SAFETY: the address is the start of a live allocation.
         unsafe { sys::cuIpcGetMemHandle(&mut handle, self.address()) }
             .result()
             .doing("sharing memory")?;
-        Ok(bytemuck::cast_slice(&handle.reserved).to_vec())
+        Ok([&host()?, bytemuck::cast_slice(&handle.reserved)].concat())
     }
 }
 
@@ -27,7 +33,10 @@ pub struct Mapped {
 
 impl Mapped {
     pub fn open(gpu: &Gpu, exported: &[u8]) -> Result<Self> {
-        let reserved = bytemuck::cast_slice(exported).try_into();
+        let elsewhere = || Error::Device("the peer is on another host".into());
+        let reserved =
+            bytemuck::cast_slice(exported.strip_prefix(&host()?[..]).ok_or_else(elsewhere)?)
+                .try_into();
         let handle = sys::CUipcMemHandle {
             reserved: reserved
                 .map_err(|_| Error::Device("a peer sent a bad memory handle".into()))?,

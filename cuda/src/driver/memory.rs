@@ -8,7 +8,7 @@ use super::{Doing, Gpu};
 
 /// One allocation on the GPU. It starts as NaN, so that nothing can lean on what it held.
 pub struct Buffer {
-    gpu: Gpu,
+    pub(super) gpu: Gpu,
     address: u64,
     bytes: usize,
 }
@@ -73,14 +73,14 @@ impl Buffer {
             .doing("uploading")
     }
 
-    /// `count` values from `offset`, after all the work queued on `gpu`.
-    pub fn read<T: Pod>(&self, gpu: &Gpu, offset: usize, count: usize) -> Result<Vec<T>> {
+    /// `count` values from `offset`, after all queued work.
+    pub fn read<T: Pod>(&self, offset: usize, count: usize) -> Result<Vec<T>> {
         let (mut values, from) = (
             vec![T::zeroed(); count],
             self.holding(offset + count * size_of::<T>())? + offset as u64,
         );
         // SAFETY: the range is checked, and a copy to pageable memory is done when it returns.
-        unsafe { result::memcpy_dtoh_async(&mut values, from, gpu.raw_stream()?) }
+        unsafe { result::memcpy_dtoh_async(&mut values, from, self.gpu.raw_stream()?) }
             .doing("downloading")?;
         Ok(values)
     }

@@ -8,6 +8,7 @@ mod nccl;
 mod nvrtc;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use baton_model::{Error, Result};
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError, sys};
@@ -161,8 +162,17 @@ impl Mark {
         self.0.synchronize().doing("running its queue")
     }
 
-    pub fn is_done(&self) -> Result<bool> {
-        self.0.try_is_complete().doing("running its queue")
+    /// The same for work that waits on a peer. It polls, and gives up once `ended` is set or
+    /// `check` fails.
+    pub fn wait_unless(&self, ended: &AtomicBool, check: impl Fn() -> Result<()>) -> Result<()> {
+        while !self.0.try_is_complete().doing("running its queue")? {
+            if ended.load(Ordering::Relaxed) {
+                return Err(Error::Aborted);
+            }
+            check()?;
+            std::thread::yield_now();
+        }
+        Ok(())
     }
 }
 

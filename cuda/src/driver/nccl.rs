@@ -14,7 +14,7 @@ use cudarc::nccl::sys::{
     ncclComm, ncclComm_t, ncclConfig_t, ncclDataType_t, ncclRedOp_t, ncclResult_t, ncclUniqueId,
 };
 
-use super::Gpu;
+use super::{Gpu, Mark};
 
 /// 2.27.0, whose configuration cudarc describes.
 const OLDEST: u32 = 22_700;
@@ -91,6 +91,9 @@ pub enum Collective {
     /// Rank r gets the sum of every rank's r-th run of bf16.
     ReduceScatter,
     AllReduce,
+    /// To one rank, or from one.
+    Send(u32),
+    Receive(u32),
 }
 
 pub struct Communicator {
@@ -171,6 +174,11 @@ impl Communicator {
         }
     }
 
+    /// Waits for the stream to reach `mark`, unless the epoch ends or a peer fails first.
+    pub fn wait(&self, mark: &Mark) -> Result<()> {
+        mark.wait_unless(&self.ended, || self.settle())
+    }
+
     /// Queues a collective. The addresses are trusted to hold what it reads and writes.
     pub fn run(&self, collective: Collective, from: u64, to: u64, bytes: usize) -> Result<()> {
         let (nccl, handle, stream) =
@@ -200,6 +208,10 @@ impl Communicator {
                         );
                     }
                     (nccl.ncclGroupEnd)()
+                }
+                Collective::Send(rank) => (nccl.ncclSend)(from, bytes, BYTES, rank, handle, stream),
+                Collective::Receive(rank) => {
+                    (nccl.ncclRecv)(to, bytes, BYTES, rank, handle, stream)
                 }
                 Collective::AllGather => {
                     (nccl.ncclAllGather)(from, to, bytes, BYTES, handle, stream)

@@ -41,8 +41,10 @@ pub fn bytes(config: &Config, limits: &Limits, strategy: Strategy) -> usize {
 
 /// What a transport does besides exchanging.
 trait Transport: Send + Sync {
-    /// Reports a failure that the stream does not show.
-    fn health(&self) -> Result<()>;
+    /// Waits for the stream to reach `mark`, unless the epoch ends first.
+    fn wait(&self, mark: &Mark) -> Result<()>;
+    /// Whether it has failed in a way that the stream does not show.
+    fn is_broken(&self) -> bool;
     /// Lets the stream past every wait for a peer.
     fn release(&self) -> Result<()>;
 }
@@ -110,30 +112,13 @@ impl Setup {
             collective,
         })
     }
-
-    /// Waits for the stream, unless the epoch ends first.
-    fn wait(&self, mark: &Mark, transport: &dyn Transport) -> Result<()> {
-        while !mark.is_done()? {
-            if self.ended.load(Ordering::Relaxed) {
-                return Err(Error::Aborted);
-            }
-            transport.health()?;
-            std::thread::yield_now();
-        }
-        Ok(())
-    }
 }
 
 /// A transport that has passed its probe.
-struct Opened {
-    link: Link,
-    post: Post,
-    transport: Arc<dyn Transport>,
-}
-
 pub struct Connection {
-    opened: Opened,
-    setup: Setup,
+    pub link: Link,
+    pub post: Post,
+    transport: Arc<dyn Transport>,
 }
 
 impl Connection {
@@ -156,29 +141,20 @@ impl Connection {
             inbox_bytes: inbox_bytes(config, limits),
         };
         let bytes = bytes(config, limits, strategy);
-        let opened = match strategy {
-            Strategy::OneSided => one_sided::open(&setup, bytes)?,
-            _ => nccl::open(&setup, bytes, strategy == Strategy::NcclAllGather)?,
-        };
-        Ok(Self { opened, setup })
-    }
-
-    pub fn link(&mut self) -> &mut Link {
-        &mut self.opened.link
-    }
-
-    pub fn post(&self) -> Post {
-        self.opened.post
+        match strategy {
+            Strategy::OneSided => one_sided::open(&setup, bytes),
+            _ => nccl::open(&setup, bytes, strategy == Strategy::NcclAllGather),
+        }
     }
 
     /// Waits for the stream to reach `mark`, unless the epoch ends first.
     pub fn wait(&self, mark: &Mark) -> Result<()> {
-        self.setup.wait(mark, &*self.opened.transport).map_err(|error| self.blame(error))
+        self.transport.wait(mark).map_err(|error| self.blame(error))
     }
 
     /// A transport fails when a peer goes away, which ends the epoch and not this rank.
     pub fn blame(&self, error: Error) -> Error {
-        if self.opened.transport.health().is_ok() {
+        if !self.transport.is_broken() {
             return error;
         }
         tracing::warn!("the exchange ended: {error}");
@@ -188,7 +164,7 @@ impl Connection {
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        if let Err(error) = self.opened.transport.release() {
+        if let Err(error) = self.transport.release() {
             tracing::warn!("the exchange could not be released: {error}");
         }
     }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use baton_model::{Endpoint, Error, Result};
 
-use super::{Opened, PROBES, Setup, Transport};
-use crate::driver::{Buffer, Collective, Communicator};
+use super::{Connection, PROBES, Setup, Transport};
+use crate::driver::{Buffer, Collective, Communicator, Mark};
 use crate::program::{Link, Post, Program};
 
 struct Nccl {
@@ -16,7 +16,7 @@ struct Nccl {
 }
 
 /// With `collective`, all-gather and reduce-scatter; else sends and receives.
-pub fn open(setup: &Setup, bytes: usize, collective: bool) -> Result<Opened> {
+pub fn open(setup: &Setup, bytes: usize, collective: bool) -> Result<Connection> {
     let (rank, ranks) = (setup.shard.rank, setup.shard.ranks);
     let prepare = || {
         Communicator::available()?;
@@ -47,8 +47,8 @@ pub fn open(setup: &Setup, bytes: usize, collective: bool) -> Result<Opened> {
             post.inboxes[0],
             4,
         )?;
-        setup.wait(&setup.gpu.mark()?, &nccl)?;
-        let arrived = workspace.read::<u32>(&setup.gpu, super::INBOXES, ranks as usize)?;
+        nccl.wait(&setup.gpu.mark()?)?;
+        let arrived = workspace.read::<u32>(super::INBOXES, ranks as usize)?;
         match (1..).zip(arrived).position(|(sent, arrived)| sent != arrived) {
             Some(peer) => Err(Error::Device(format!("NCCL did not bring rank {peer}'s probe"))),
             None => Ok(nccl),
@@ -57,7 +57,7 @@ pub fn open(setup: &Setup, bytes: usize, collective: bool) -> Result<Opened> {
     // Peers may be waiting inside NCCL, where only the end of the epoch reaches them.
     let (nccl, _) = setup.agree(probe().inspect_err(|_| setup.peers.abort()), |_| Vec::new())?;
     let transport = Arc::new(nccl);
-    Ok(Opened {
+    Ok(Connection {
         link: Link::new(Box::new(transport.clone()), setup.peers.clone(), rank),
         post,
         transport,
@@ -107,8 +107,12 @@ impl Endpoint<Program> for Arc<Nccl> {
 }
 
 impl Transport for Nccl {
-    fn health(&self) -> Result<()> {
-        self.communicator.settle()
+    fn wait(&self, mark: &Mark) -> Result<()> {
+        self.communicator.wait(mark)
+    }
+
+    fn is_broken(&self) -> bool {
+        self.communicator.settle().is_err()
     }
 
     fn release(&self) -> Result<()> {

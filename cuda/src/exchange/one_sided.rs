@@ -6,21 +6,20 @@
 //! second, and nothing clears it: from then on no wait holds.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use baton_model::faults::{self, Point};
 use baton_model::{Endpoint, Error, Result};
 
-use super::{FLAGS, MAX_RANKS, Opened, PROBES, Setup, Transport};
-use crate::driver::{Buffer, Gpu, Mapped, Signal};
+use super::{Connection, FLAGS, MAX_RANKS, PROBES, Setup, Transport};
+use crate::driver::{Buffer, Gpu, Mapped, Mark, Signal};
 use crate::program::{Link, Program};
-
-/// Differs between hosts, and is the same in every container of one.
-const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
 
 struct OneSided {
     gpu: Gpu,
     /// A stream that is free while the other waits.
     aside: Gpu,
+    ended: Arc<AtomicBool>,
     rank: usize,
     /// The other ranks, and their workspaces.
     peers: Vec<(usize, Mapped)>,
@@ -38,22 +37,16 @@ fn injected(point: Point, setup: &Setup, cause: &str) -> Result<()> {
     }
 }
 
-pub fn open(setup: &Setup, bytes: usize) -> Result<Opened> {
+pub fn open(setup: &Setup, bytes: usize) -> Result<Connection> {
     let allocate = || {
         let workspace = setup.workspace(bytes)?;
         injected(Point::OneSidedWorkspace, setup, "the workspace failed to initialise")?;
-        let host =
-            std::fs::read(BOOT_ID).map_err(|error| Error::Device(format!("{BOOT_ID}: {error}")))?;
-        Ok((workspace.export(&setup.gpu)?, host, Arc::new(workspace)))
+        Ok((workspace.export()?, Arc::new(workspace)))
     };
-    let ((_, host, workspace), handles) =
-        setup.agree(allocate(), |(handle, host, _)| [&host[..], handle].concat())?;
+    let ((_, workspace), handles) = setup.agree(allocate(), |(handle, _)| handle.clone())?;
 
     let rank = setup.shard.rank as usize;
-    let map = |(peer, message): (usize, &bytes::Bytes)| {
-        let handle = message
-            .strip_prefix(&host[..])
-            .ok_or_else(|| Error::Device(format!("rank {peer} is on another host")))?;
+    let map = |(peer, handle): (usize, &bytes::Bytes)| {
         injected(Point::PeerAccessAbsent, setup, "there is no access to peers")?;
         Ok((peer, Mapped::open(&setup.gpu, handle)?))
     };
@@ -66,7 +59,15 @@ pub fn open(setup: &Setup, bytes: usize) -> Result<Opened> {
             .collect::<Result<_>>();
         let (gpu, workspace) = (setup.gpu.clone(), workspace.clone());
         let written = peers.and_then(|peers| {
-            OneSided { aside: gpu.aside()?, gpu, rank, peers, workspace }.write_probes(setup)
+            OneSided {
+                aside: gpu.aside()?,
+                ended: setup.ended.clone(),
+                gpu,
+                rank,
+                peers,
+                workspace,
+            }
+            .write_probes(setup)
         });
         let (transport, _) = setup.agree(written, |_| Vec::new())?;
         setup.agree(transport.check_probes(setup), |_| Vec::new())
@@ -93,8 +94,8 @@ impl OneSided {
         Ok(self)
     }
 
-    fn check_probes(self, setup: &Setup) -> Result<Opened> {
-        let arrived = self.workspace.read::<u32>(&self.gpu, PROBES, MAX_RANKS)?;
+    fn check_probes(self, setup: &Setup) -> Result<Connection> {
+        let arrived = self.workspace.read::<u32>(PROBES, MAX_RANKS)?;
         let mut bases = vec![self.workspace.address(); setup.shard.ranks as usize];
         for (peer, mapped) in &self.peers {
             if arrived[*peer] != *peer as u32 + 1
@@ -110,7 +111,7 @@ impl OneSided {
         let post = setup.post(&self.workspace, &bases, true, false)?;
         let transport = Arc::new(self);
         let link = Link::new(Box::new(transport.clone()), setup.peers.clone(), setup.shard.rank);
-        Ok(Opened { link, post, transport })
+        Ok(Connection { link, post, transport })
     }
 
     /// Plans a barrier after which every peer's writes to `inbox` have arrived. A flag is cleared
@@ -146,8 +147,12 @@ impl Endpoint<Program> for Arc<OneSided> {
 }
 
 impl Transport for OneSided {
-    fn health(&self) -> Result<()> {
-        Ok(())
+    fn wait(&self, mark: &Mark) -> Result<()> {
+        mark.wait_unless(&self.ended, || Ok(()))
+    }
+
+    fn is_broken(&self) -> bool {
+        false
     }
 
     fn release(&self) -> Result<()> {

@@ -19,9 +19,9 @@ macro_rules! sources {
     ($($name:literal)*) => { [$(($name, include_str!(concat!("../../kernels/", $name)))),*] };
 }
 
-const SOURCES: [(&str, &str); 21] = sources!(
+const SOURCES: [(&str, &str); 22] = sources!(
     "decode.cu" "embed.cu" "gemm.cu" "gemv.cu" "merge.cu" "norm.cu" "prefill.cu" "rotate.cu"
-    "route.cu" "sample.cu" "widen.cu" "exchange.cu" "parts.cuh" "experts.cuh" "layout.cuh" "numbers.cuh" "ptx.cuh" "rotary.cuh"
+    "route.cu" "sample.cu" "widen.cu" "exchange.cu" "pages.cu" "parts.cuh" "experts.cuh" "layout.cuh" "numbers.cuh" "ptx.cuh" "rotary.cuh"
     "step.cuh" "tiles.cuh" "wgmma.cuh"
 );
 
@@ -53,6 +53,7 @@ pub enum Module {
     Norm,
     Route,
     Exchange,
+    Pages,
     Gemm(Product),
     Gemv { product: Product, channels: usize, columns: usize },
     Rotate { fp8_cache: bool },
@@ -72,6 +73,7 @@ impl Module {
             Self::Embed => "embed.cu",
             Self::Norm => "norm.cu",
             Self::Route => "route.cu",
+            Self::Pages => "pages.cu",
             Self::Exchange => "exchange.cu",
             Self::Gemm(_) => "gemm.cu",
             Self::Gemv { .. } => "gemv.cu",
@@ -89,6 +91,7 @@ impl Module {
             Self::Embed => &["embed", "end"],
             Self::Norm => &["norm_rows"],
             Self::Route => &["route"],
+            Self::Pages => &["copy_pages"],
             Self::Exchange => &["dispatch", "unpack", "reply"],
             Self::Gemm(product) if product.sink == Sink::Gate => &["gemm_256"],
             Self::Gemm(_) => &["gemm_256", "gemm_128", "gemm_64"],
@@ -147,11 +150,7 @@ impl Module {
             ("RESIDUAL_SCALE", config.residual_scale),
             ("LOGIT_SCALE", config.logit_scale),
         ];
-        let mut source = std::env::var("DEFS")
-            .unwrap_or_default()
-            .split_whitespace()
-            .map(|d| format!("#define {}\n", d.replace('=', " ")))
-            .collect::<String>();
+        let mut source = String::new();
         let integers = integers.iter().map(|(name, value)| (name, value.to_string()));
         for (name, value) in
             integers.chain(floats.iter().map(|(name, value)| (name, format!("{value:e}f"))))
@@ -173,7 +172,7 @@ pub fn compile_all(config: &Config) -> Result<usize> {
     use Module::*;
 
     driver::compiler_version()?;
-    let mut modules = vec![Embed, Norm, Route, Exchange, Widen, Prefill, Merge, Sample];
+    let mut modules = vec![Embed, Norm, Route, Exchange, Pages, Widen, Prefill, Merge, Sample];
     modules.extend(
         [false, true]
             .into_iter()

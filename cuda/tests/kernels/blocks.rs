@@ -13,6 +13,7 @@ pub const FP8: Shapes = Shapes {
     heads: [16, 2, 128],
     head_norms: true,
     fp8_cache: false,
+    step_tokens: 4096,
     routing: Routing { experts: 12, top_k: 4, inner: 0, normalize: true },
 };
 /// Deeper than one round of any kernel's threads, with heads narrower than a scale.
@@ -43,7 +44,7 @@ const BF16_GROUPED: Shapes = Shapes {
     ..FP8
 };
 
-const ALL: [Shapes; 4] = [FP8, FP8_WIDE, BF16_ODD, BF16_GROUPED];
+pub const ALL: [Shapes; 4] = [FP8, FP8_WIDE, BF16_ODD, BF16_GROUPED];
 const BOTH_CACHES: [Shapes; 6] = [
     FP8,
     FP8_WIDE,
@@ -91,7 +92,7 @@ fn compare(block: Block, all: &[Shapes], steps: &[Vec<Slice>]) {
     assert!(failures.is_empty(), "{failures:?}");
 }
 
-fn distance(a: &[f32], b: &[f32]) -> f32 {
+pub fn distance(a: &[f32], b: &[f32]) -> f32 {
     a.iter().zip(b).map(|(a, b)| (a - b).powi(2)).sum::<f32>().sqrt()
 }
 

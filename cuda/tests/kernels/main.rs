@@ -2,5 +2,6 @@
 //! memory starts as NaN, so reading anything unwritten fails.
 
 mod blocks;
+mod edges;
 mod rig;
 mod sampling;

@@ -29,6 +29,7 @@ pub struct Shapes {
     pub heads: [usize; 3],
     pub head_norms: bool,
     pub fp8_cache: bool,
+    pub step_tokens: u32,
     pub routing: Routing,
 }
 
@@ -38,6 +39,8 @@ pub enum Block {
     Attention,
     Dense,
     Experts,
+    /// A router with the wrong layer's MLPs.
+    Mismatched,
     Sample,
 }
 
@@ -49,11 +52,13 @@ pub struct Slice {
     pub reads: Vec<Read>,
     /// Its one token is the one last drawn.
     pub sampled: bool,
+    /// Its tokens embed as NaN.
+    pub poisoned: bool,
 }
 
 impl Slice {
     pub fn new(row: u32, positions: Range<u32>) -> Self {
-        Self { row, positions, reads: Vec::new(), sampled: false }
+        Self { row, positions, reads: Vec::new(), sampled: false, poisoned: false }
     }
 }
 
@@ -63,6 +68,7 @@ impl Shapes {
         let pairs = head_dim / 2;
         Config {
             shard: Shard::ALONE,
+            first_kv_head: 0,
             dense_inner: self.inner,
             vocab: self.vocab,
             hidden: self.hidden,
@@ -83,13 +89,15 @@ impl Shapes {
         }
     }
 
-    /// Each 128 channels of a token have a size of their own, so that a misplaced scale shows.
+    /// Each 128 channels of a token have a size of their own, so that a misplaced scale shows. The last
+    /// token is NaN.
     fn table(&self) -> Weight {
         let (mut random, mut size) = (fastrand::Rng::with_seed(1), 1.0);
         let values = (0..self.vocab * self.hidden).flat_map(|index| {
             if (index % self.hidden).is_multiple_of(128) {
                 size = if self.hidden > 128 { [0.5, 1.0, 2.0][random.usize(..3)] } else { 1.0 };
             }
+            size = if index / self.hidden == self.vocab - 1 { f32::NAN } else { size };
             bf16::from_f32(if random.bool() { size } else { -size }).to_le_bytes()
         });
         let bytes = values.collect::<Vec<_>>().into();
@@ -164,13 +172,17 @@ impl<B: Backend> Layer<B> {
                 device.route(&self.norm, &self.router)?;
                 device.add_experts(&self.experts)
             }
+            Block::Mismatched => {
+                device.route(&self.norm, &self.router)?;
+                device.add_experts(&self.dense)
+            }
             Block::Sample => device.sample(&self.norm, &self.head),
         }
     }
 }
 
 pub struct Rig<B: Backend> {
-    device: B,
+    pub device: B,
     layer: Layer<B>,
     vocab: u32,
     page_tokens: u32,
@@ -195,7 +207,7 @@ impl<B: Backend> Rig<B> {
                 rows: ROWS,
                 pages,
                 context: CONTEXT,
-                step_tokens: CONTEXT,
+                step_tokens: shapes.step_tokens,
                 step_reads: 300,
             })
             .unwrap();
@@ -205,7 +217,7 @@ impl<B: Backend> Rig<B> {
     }
 
     /// A row's pages are scattered among the others'.
-    fn page(&self, row: u32, index: u32) -> Page {
+    pub fn page(&self, row: u32, index: u32) -> Page {
         let short = 64 / self.page_tokens;
         Page(if index < short {
             row * short + index
@@ -215,10 +227,16 @@ impl<B: Backend> Rig<B> {
     }
 
     pub fn launch(&mut self, block: Block, slices: &[Slice]) {
+        self.try_launch(block, slices).unwrap();
+    }
+
+    pub fn try_launch(&mut self, block: Block, slices: &[Slice]) -> Result<()> {
         let chunk = |slice: &Slice| {
             let Slice { row, positions: Range { start, end }, .. } = *slice;
-            let ids = (start..end)
-                .map(|position| (position * 7919 + row * 104_729 + position / 50) % self.vocab);
+            let ids = (start..end).map(|position| match slice.poisoned {
+                true => self.vocab - 1,
+                false => (position * 7919 + row * 104_729 + position / 50) % (self.vocab - 1),
+            });
             let pages = start.div_ceil(self.page_tokens)..end.div_ceil(self.page_tokens);
             Chunk {
                 row: Row(row),
@@ -229,7 +247,7 @@ impl<B: Backend> Rig<B> {
             }
         };
         let step = Step { chunks: slices.iter().map(chunk).collect(), group_tokens: 0 };
-        self.device.launch(&step, &|device| self.layer.forward(block, device)).unwrap();
+        self.device.launch(&step, &|device| self.layer.forward(block, device))
     }
 
     /// Runs the experts' products by the same pair of candidates at every size.

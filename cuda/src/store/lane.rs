@@ -1,0 +1,133 @@
+//! A stream beside the steps', on which `kernels/pages.cu` copies pages.
+
+use std::ops::Range;
+
+use baton_model::{Config, Error, Page, Result, Span};
+use bytemuck::{Pod, Zeroable};
+
+use crate::driver::{Arguments, Buffer, Gpu, Grid};
+use crate::kernels::{Library, Module};
+
+/// The most pages that one launch names on each side.
+const LISTED: usize = 2048;
+
+/// The shape of a cache, this rank's or a peer's.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Geometry {
+    pub layers: usize,
+    pub pages: usize,
+    pub first_head: usize,
+    pub heads: usize,
+    /// Bytes of one head of one page in one layer.
+    pub head_bytes: usize,
+}
+
+impl Geometry {
+    pub fn bytes(&self) -> usize {
+        self.layers * self.pages * self.heads * self.head_bytes
+    }
+
+    /// A span of the cache at `address`, if it has all of it.
+    pub fn side<'a>(&self, address: u64, span: &Span<'a>) -> Result<Side<'a>> {
+        let held = self.first_head..self.first_head + self.heads;
+        if span.heads.is_empty() || span.heads.start < held.start || span.heads.end > held.end {
+            return Err(Error::Step(format!("heads {:?} are not among {held:?}", span.heads)));
+        } else if let Some(page) = span.pages.iter().find(|page| page.0 as usize >= self.pages) {
+            return Err(Error::Step(format!(
+                "page {} is outside the cache of {}",
+                page.0, self.pages
+            )));
+        }
+        let first = address + ((span.heads.start - held.start) * self.head_bytes) as u64;
+        let page_bytes = self.heads * self.head_bytes;
+        Ok(Side::Cache { first, pages: span.pages, strides: [page_bytes, self.pages * page_bytes] })
+    }
+
+    /// A span's units, which are its pages' layers, in runs of at most `bytes` or else one unit.
+    pub fn runs(&self, span: &Span, bytes: usize) -> impl Iterator<Item = Run> + use<> {
+        let (geometry, heads, units) = (*self, span.heads.len(), span.pages.len() * self.layers);
+        let most = (bytes / (heads * self.head_bytes).max(1)).clamp(1, (LISTED - 1) * self.layers);
+        (0..units).step_by(most).map(move |first| Run {
+            geometry,
+            heads,
+            units: first..units.min(first + most),
+        })
+    }
+}
+
+/// One end of a copy.
+#[derive(Clone, Copy)]
+pub enum Side<'a> {
+    Cache {
+        first: u64,
+        pages: &'a [Page],
+        strides: [usize; 2],
+    },
+    /// A run's units, one after another from an address.
+    Packed(u64),
+}
+
+/// What one launch copies.
+pub struct Run {
+    geometry: Geometry,
+    heads: usize,
+    units: Range<usize>,
+}
+
+impl Run {
+    /// Where it lies in the span's bytes.
+    pub fn bytes(&self) -> Range<usize> {
+        let unit = self.heads * self.geometry.head_bytes;
+        self.units.start * unit..self.units.end * unit
+    }
+}
+
+pub struct Lane {
+    pub gpu: Gpu,
+    library: Library,
+    lists: Buffer,
+}
+
+impl Lane {
+    pub fn new(gpu: &Gpu, config: &Config) -> Result<Self> {
+        let gpu = gpu.aside()?;
+        let mut library = Library::new(&gpu, config);
+        library.require([Module::Pages].into_iter())?;
+        Ok(Self { lists: Buffer::new(&gpu, 2 * LISTED * 4)?, library, gpu })
+    }
+
+    /// Queues a copy.
+    pub fn copy(&self, run: &Run, from: Side, to: Side) -> Result<()> {
+        let Geometry { layers, head_bytes, .. } = run.geometry;
+        let mut arguments = Arguments::new();
+        for (side, list) in [(from, 0), (to, LISTED * 4)] {
+            arguments = arguments.wide(match side {
+                Side::Packed(first) => [first, 0, (run.heads * head_bytes / 16) as u64, 0],
+                Side::Cache { first, pages, strides } => {
+                    let pages = &pages[run.units.start / layers..run.units.end.div_ceil(layers)];
+                    self.lists.put(list, &pages.iter().map(|page| page.0).collect::<Vec<_>>())?;
+                    [
+                        first,
+                        self.lists.address() + list as u64,
+                        (strides[0] / 16) as u64,
+                        (strides[1] / 16) as u64,
+                    ]
+                }
+            });
+        }
+        let arguments =
+            arguments.int(run.units.start % layers).int(layers).int(run.heads).int(head_bytes / 16);
+        let grid = Grid {
+            blocks: run.units.len() * run.heads,
+            threads: 256,
+            shared_bytes: 0,
+            spread: false,
+        };
+        self.library.get((Module::Pages, 0)).launch(grid, arguments, false)
+    }
+
+    pub fn finish(&self) -> Result<()> {
+        self.gpu.mark()?.wait()
+    }
+}

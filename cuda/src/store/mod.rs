@@ -1,0 +1,189 @@
+//! The cache as transfers see it: through host memory, through CUDA IPC, or through NCCL.
+
+mod lane;
+mod pair;
+
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use baton_model::{
+    CacheLayout, Config, DirectStore, Error, Page, PageStore, Pair, RemoteCache, Result, Span,
+};
+
+use self::lane::{Geometry, Lane, Side};
+use crate::descriptor::PAGE_TOKENS;
+use crate::driver::{Buffer, Communicator, Gpu, Mapped, Pinned};
+use crate::program::Setting;
+use crate::workspace::{Space, layer_page_bytes};
+
+/// Copies that may run at once.
+const LANES: usize = 4;
+const STAGING_BYTES: usize = 8 << 20;
+/// Lies behind the last page, for a peer's probe to find.
+const SEAL: u32 = 0x6261_746e;
+
+struct Shared {
+    gpu: Gpu,
+    config: Config,
+    cache: Arc<Buffer>,
+    geometry: Geometry,
+    lanes: Vec<Mutex<(Lane, Pinned)>>,
+    turn: AtomicUsize,
+}
+
+impl Shared {
+    fn side<'a>(&self, span: &Span<'a>) -> Result<Side<'a>> {
+        self.geometry.side(self.cache.address(), span)
+    }
+
+    fn lane(&self) -> MutexGuard<'_, (Lane, Pinned)> {
+        self.lanes[self.turn.fetch_add(1, Ordering::Relaxed) % LANES]
+            .lock()
+            .expect("no holder panics")
+    }
+
+    /// Room for a run, which is at least one layer of a page.
+    fn staging_bytes(geometry: &Geometry, wanted: usize) -> usize {
+        wanted.max(geometry.heads * geometry.head_bytes)
+    }
+}
+
+pub struct Store {
+    shared: Arc<Shared>,
+    layout: CacheLayout,
+}
+
+impl Store {
+    pub fn new(gpu: &Gpu, setting: &Setting) -> Result<Self> {
+        let Config { layers, first_kv_head: first_head, kv_heads: heads, head_dim, .. } =
+            setting.config;
+        let head_bytes = layer_page_bytes(&setting.config, setting.fp8_cache) / heads;
+        let geometry = Geometry { layers, pages: setting.pages, first_head, heads, head_bytes };
+        let cache = setting.workspace.get(Space::Cache).clone();
+        cache.put(geometry.bytes(), &[SEAL])?;
+        gpu.mark()?.wait()?;
+        let lane = |_| {
+            let lane = Lane::new(gpu, &setting.config)?;
+            let staging = Pinned::new(&lane.gpu, Shared::staging_bytes(&geometry, STAGING_BYTES))?;
+            Ok(Mutex::new((lane, staging)))
+        };
+        let lanes = (0..LANES).map(lane).collect::<Result<_>>()?;
+        let layout = CacheLayout {
+            format: format!(
+                "{} in swizzled heads of {head_dim}",
+                if setting.fp8_cache { "fp8" } else { "bf16" }
+            ),
+            page_tokens: PAGE_TOKENS,
+            head_bytes: layers * head_bytes,
+            heads: first_head..first_head + heads,
+        };
+        let shared = Shared {
+            gpu: gpu.clone(),
+            config: setting.config.clone(),
+            cache,
+            geometry,
+            lanes,
+            turn: 0.into(),
+        };
+        Ok(Self { shared: Arc::new(shared), layout })
+    }
+
+    fn side_of_size<'a>(&self, span: &Span<'a>, bytes: usize) -> Result<Side<'a>> {
+        let size = span.pages.len() * span.heads.len() * self.layout.head_bytes;
+        if bytes != size {
+            return Err(Error::Step(format!("the pages have {size} bytes, not {bytes}")));
+        }
+        self.shared.side(span)
+    }
+}
+
+impl PageStore for Store {
+    fn layout(&self) -> &CacheLayout {
+        &self.layout
+    }
+
+    fn read(&self, span: Span, bytes: &mut [u8]) -> Result<()> {
+        let cache = self.side_of_size(&span, bytes.len())?;
+        let (lane, staging) = &*self.shared.lane();
+        self.shared.geometry.runs(&span, STAGING_BYTES).try_for_each(|run| {
+            lane.copy(&run, cache, Side::Packed(staging.address()))?;
+            lane.finish()?;
+            bytes[run.bytes()].copy_from_slice(&staging.as_slice()[..run.bytes().len()]);
+            Ok(())
+        })
+    }
+
+    fn write(&self, span: Span, bytes: &[u8]) -> Result<()> {
+        let cache = self.side_of_size(&span, bytes.len())?;
+        let (lane, staging) = &mut *self.shared.lane();
+        self.shared.geometry.runs(&span, STAGING_BYTES).try_for_each(|run| {
+            staging.as_mut_bytes()[..run.bytes().len()].copy_from_slice(&bytes[run.bytes()]);
+            lane.copy(&run, Side::Packed(staging.address()), cache)?;
+            lane.finish()
+        })
+    }
+
+    fn direct(&self) -> Option<&dyn DirectStore> {
+        Some(self)
+    }
+}
+
+impl DirectStore for Store {
+    fn export(&self) -> Result<Vec<u8>> {
+        Ok([bytemuck::bytes_of(&self.shared.geometry), &self.shared.cache.export()?].concat())
+    }
+
+    fn attach(&self, exported: &[u8]) -> Result<Box<dyn RemoteCache>> {
+        let refused = |cause: &str| Error::Device(format!("the peer's cache {cause}"));
+        let (geometry, handle) = exported
+            .split_at_checked(size_of::<Geometry>())
+            .ok_or_else(|| refused("is not described"))?;
+        let (geometry, own): (Geometry, _) =
+            (bytemuck::pod_read_unaligned(geometry), self.shared.geometry);
+        if (geometry.layers, geometry.head_bytes) != (own.layers, own.head_bytes) {
+            return Err(refused("has another shape"));
+        }
+        let mapped = Mapped::open(&self.shared.gpu.aside()?, handle)?;
+        if mapped.read(geometry.bytes())? != SEAL {
+            return Err(refused("cannot be read"));
+        }
+        Ok(Box::new(Remote { shared: self.shared.clone(), mapped, geometry }))
+    }
+
+    fn invite(&self) -> Result<Vec<u8>> {
+        Communicator::invitation()
+    }
+
+    fn join(
+        &self,
+        invitation: &[u8],
+        sends: bool,
+        broken: Arc<AtomicBool>,
+    ) -> Result<Box<dyn Pair>> {
+        Ok(Box::new(pair::Nccl::join(self.shared.clone(), invitation, sends, broken)?))
+    }
+}
+
+struct Remote {
+    shared: Arc<Shared>,
+    mapped: Mapped,
+    geometry: Geometry,
+}
+
+impl RemoteCache for Remote {
+    fn pull(&self, from: Span, to: &[Page]) -> Result<()> {
+        if from.pages.len() != to.len() {
+            return Err(Error::Step(format!(
+                "{} pages do not go into {}",
+                from.pages.len(),
+                to.len()
+            )));
+        }
+        let theirs = self.geometry.side(self.mapped.address, &from)?;
+        let ours = self.shared.side(&Span { pages: to, heads: from.heads.clone() })?;
+        let (lane, _) = &*self.shared.lane();
+        let queued =
+            self.geometry.runs(&from, usize::MAX).try_for_each(|run| lane.copy(&run, theirs, ours));
+        queued.and(lane.finish())
+    }
+}
