@@ -55,5 +55,5 @@ DEVICE void merge(const Arguments& a) {
 }
 
 // For few tokens with many splits each, and the reverse.
-KERNEL merge_deep(ARGUMENTS a) { merge<17>(a); }
+KERNEL merge_deep(ARGUMENTS a) { merge<20>(a); }
 KERNEL merge_wide(ARGUMENTS a) { merge<5>(a); }

@@ -17,10 +17,11 @@ struct Arguments : Launch {
 KERNEL __launch_bounds__(THREADS, ROUNDS == 1 ? 4 : 2) norm_rows(ARGUMENTS a) {
     __shared__ float warp_squares[THREADS / 32];
     a.admit_next();
-    u64 row = blockIdx.x;
+    // Backwards, so that it starts on what the last product left in L2 and ends where the next starts.
+    u64 row = gridDim.x - 1 - blockIdx.x;
     bool real = row < (a.by_reads ? a.step->reads : a.step->tokens);
     u64 token = real && a.by_reads ? a.step->read[row].token : row;
-    if (a.weight && row == 0 && threadIdx.x == 0) prefetch(a.weight, HIDDEN * 4);
+    if (a.weight && blockIdx.x == 0 && threadIdx.x == 0) prefetch(a.weight, HIDDEN * 4);
     a.await_inputs();
     if (a.counts && row == 0) clear_counts(a.counts);
     if (!real) return;
