@@ -8,8 +8,28 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::error::{Error, Result, StartError};
-use crate::request::Draw;
+use crate::request::{Draw, is_neutral};
 use crate::text::{Template, Tokenizer, special_token};
+
+/// Keys of `generation_config.json` that Baton cannot apply, each with the JSON of the value that
+/// does nothing. Any other value would change every answer, so it is refused, as in a request.
+const UNAPPLIED: &[(&str, &str)] = &[
+    ("bad_words_ids", "[]"),
+    ("begin_suppress_tokens", "[]"),
+    ("epsilon_cutoff", "0"),
+    ("eta_cutoff", "0"),
+    ("frequency_penalty", "0"),
+    ("min_length", "0"),
+    ("min_new_tokens", "0"),
+    ("min_p", "0"),
+    ("no_repeat_ngram_size", "0"),
+    ("num_beams", "1"),
+    ("presence_penalty", "0"),
+    ("repetition_penalty", "1"),
+    ("sequence_bias", "[]"),
+    ("suppress_tokens", "[]"),
+    ("typical_p", "1"),
+];
 
 /// A checkpoint without its weights.
 pub struct Model {
@@ -29,23 +49,14 @@ impl Model {
     pub fn load(folder: &Path, name: impl Into<String>) -> Result<Self, StartError> {
         let vocab = Config::read(folder)?.vocab as u32;
         let path = folder.join("tokenizer.json");
-        let json =
-            std::fs::read_to_string(&path).map_err(|error| StartError::file(&path, error))?;
+        let json = read_text(&path).map_err(|error| StartError::file(&path, error))?;
         let tokenizer = Tokenizer::parse(&json).map_err(|error| StartError::file(&path, error))?;
         let settings = optional_json(&folder.join("tokenizer_config.json"))?;
         let template = template(folder, &settings)?;
 
         let path = folder.join("generation_config.json");
         let generation = optional_json(&path)?;
-        let neutral = Sampling { temperature: 1.0, ..Sampling::GREEDY };
-        let sampling = Option::<Draw>::deserialize(&generation)
-            .map_err(|error| StartError::file(&path, error))?
-            .unwrap_or_default()
-            .over(neutral)
-            .map_err(|error| StartError::file(&path, error))?;
-        if generation["repetition_penalty"].as_f64().is_some_and(|penalty| penalty != 1.0) {
-            tracing::warn!("{} sets a repetition_penalty, which is not applied", path.display());
-        }
+        let sampling = sampling(&generation).map_err(|error| StartError::file(&path, error))?;
 
         let mut eos = listed_eos(&generation);
         if eos.is_empty() {
@@ -67,6 +78,30 @@ impl Model {
     }
 }
 
+/// The defaults that `generation_config.json` gives, or why they cannot be honoured.
+fn sampling(generation: &Value) -> Result<Sampling, Box<dyn std::error::Error>> {
+    for (key, neutral) in UNAPPLIED {
+        let value = &generation[key];
+        if !is_neutral(value, neutral) {
+            return Err(format!(
+                "`{key}` is {value}, but only {neutral} is supported; to do without it, serve a \
+                 copy of this folder with the key removed"
+            )
+            .into());
+        }
+    }
+    let mut draw = Option::<Draw>::deserialize(generation)?.unwrap_or_default();
+    if generation["do_sample"] == false {
+        draw.temperature = Some(0.0);
+    }
+    Ok(draw.over(Sampling { temperature: 1.0, ..Sampling::GREEDY })?)
+}
+
+/// Without the byte order mark that an editor may have added.
+fn read_text(path: &Path) -> std::io::Result<String> {
+    Ok(std::fs::read_to_string(path)?.trim_start_matches('\u{feff}').into())
+}
+
 /// Null if there is no such file.
 fn optional_json(path: &Path) -> Result<Value, StartError> {
     Ok(if path.exists() { read_json(path)? } else { Value::Null })
@@ -81,7 +116,7 @@ fn listed_eos(config: &Value) -> Vec<u32> {
 
 fn template(folder: &Path, settings: &Value) -> Result<Option<Template>, StartError> {
     let path = folder.join("chat_template.jinja");
-    let (file, source) = match std::fs::read_to_string(&path) {
+    let (file, source) = match read_text(&path) {
         Ok(text) => (Some(text), path),
         Err(error) if error.kind() == ErrorKind::NotFound => {
             (None, folder.join("tokenizer_config.json"))

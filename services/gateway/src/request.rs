@@ -4,6 +4,7 @@
 use baton_coordinator::Job;
 use baton_model::{MAX_TOP_LOGPROBS, Sampling};
 use serde::Deserialize;
+use serde_json::Value;
 
 use crate::error::{Error, Result};
 use crate::model::Model;
@@ -163,6 +164,12 @@ impl Draw {
             seed: defaults.seed,
         })
     }
+}
+
+/// Whether a setting is null or has the value that does nothing, whose JSON is `neutral`.
+pub fn is_neutral(value: &Value, neutral: &str) -> bool {
+    let written = value.as_f64().map_or_else(|| value.to_string(), |number| number.to_string());
+    value.is_null() || written == neutral
 }
 
 fn check_ids(field: &str, ids: &[u32], model: &Model) -> Result<()> {

@@ -4,6 +4,7 @@
 use serde_json::{Map, Value};
 
 use crate::error::{Error, Result};
+use crate::request::is_neutral;
 
 /// Bookkeeping and hints, whatever their value.
 const HARMLESS: &[&str] = &[
@@ -54,8 +55,7 @@ pub fn check(fields: &Map<String, Value>) -> Result<()> {
         let Some((_, neutral)) = NEUTRAL.iter().find(|(known, _)| known == name) else {
             return Err(Error::invalid(name, "is not supported"));
         };
-        let written = value.as_f64().map_or_else(|| value.to_string(), |number| number.to_string());
-        if written != *neutral {
+        if !is_neutral(value, neutral) {
             return Err(Error::invalid(name, format!("is not supported, except as {neutral}")));
         }
     }

@@ -71,3 +71,41 @@ fn a_damaged_or_missing_file_is_named() {
         assert!(message.contains(name), "{message}");
     }
 }
+
+#[test]
+fn a_default_that_cannot_be_applied_is_refused_unless_it_does_nothing() {
+    let with = |generation| {
+        let mut files = files();
+        files["generation_config.json"] = generation;
+        load(&files)
+    };
+    for (key, value) in [
+        ("repetition_penalty", json!(1.05)),
+        ("min_p", json!(0.1)),
+        ("suppress_tokens", json!([7])),
+    ] {
+        let message = with(json!({ key: value })).err().unwrap().to_string();
+        assert!(
+            message.contains(&format!("generation_config.json: `{key}` is {value}")),
+            "{message}"
+        );
+    }
+    with(json!({ "repetition_penalty": 1.0, "min_p": null, "suppress_tokens": [] })).unwrap();
+}
+
+#[test]
+fn a_model_that_does_not_sample_is_greedy_unless_a_request_says_otherwise() {
+    let mut files = files();
+    files["generation_config.json"]["do_sample"] = false.into();
+    let model = load(&files).unwrap();
+    let bodies = [json!({ "prompt": "a" }), json!({ "prompt": "a", "temperature": 0.7 })];
+    let temperatures = bodies.map(|body| validate(&model, &body).unwrap().job.sampling.temperature);
+    assert_eq!(temperatures, [0.0, 0.7]);
+}
+
+#[test]
+fn a_tokenizer_may_have_a_byte_order_mark() {
+    let mut files = files();
+    files["tokenizer.json"] = format!("\u{feff}{}", files["tokenizer.json"]).into();
+    assert_eq!(load(&files).unwrap().tokenizer.id("</s>"), Some(EOS));
+}

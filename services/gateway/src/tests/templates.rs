@@ -70,3 +70,13 @@ fn the_client_is_told_why_a_template_refuses_or_that_there_is_none() {
     files["tokenizer_config.json"] = Value::Null;
     assert!(render(&files, body).unwrap_err().to_string().contains("no chat template"));
 }
+
+#[test]
+fn a_template_saved_on_windows_renders_the_same_and_a_message_keeps_its_line_endings() {
+    let windows = format!("\u{feff}{}", TOOLS_TEMPLATE.replace('\n', "\r\n"));
+    let prompt = render(&with_file(&windows), include_str!("fixtures/tools.json"));
+    assert_eq!(prompt.unwrap(), include_str!("fixtures/tools.txt"));
+
+    let body = r#"{"messages": [{"role": "user", "content": "b\r\nc"}]}"#;
+    assert_eq!(render(&with_file("a\r{{ messages[0].content }}"), body).unwrap(), "a\nb\r\nc");
+}

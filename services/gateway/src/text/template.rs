@@ -45,8 +45,11 @@ impl Template {
                 environment.add_global(name.clone(), token.to_owned());
             }
         }
-        environment.add_template_owned(DEFAULT, default.to_owned())?;
-        environment.add_template_owned(TOOL_USE, tool_use.to_owned())?;
+        for (name, source) in [(DEFAULT, default), (TOOL_USE, tool_use)] {
+            // Python's Jinja reads every kind of line ending as a line feed.
+            environment
+                .add_template_owned(name, source.replace("\r\n", "\n").replace('\r', "\n"))?;
+        }
         Ok(Some(Self { environment }))
     }
 
