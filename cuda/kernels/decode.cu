@@ -6,7 +6,7 @@
 #include "rotary.cuh"
 #include "step.cuh"
 
-constexpr int WARPS = 4, THREADS = WARPS * 32, WARP_KEYS = PAGE_TOKENS / WARPS, AT_ONCE = THREADS / HEAD_LANES;
+constexpr int THREADS = DECODE_THREADS, WARPS = THREADS / 32, WARP_KEYS = PAGE_TOKENS / WARPS, AT_ONCE = THREADS / HEAD_LANES;
 constexpr int HALVES = div_ceil(GROUP, 8);  // of eight query heads each
 constexpr int STAGE = PAGE_HEAD_BYTES / SHRINK;
 

@@ -5,8 +5,7 @@
 
 constexpr int LOGITS_PER_LANE = div_ceil(EXPERTS, 32), ROUTER_WIDTH = div_ceil(EXPERTS, 64) * 64;
 
-// Counters lie a cache line apart, so that additions to different experts do not queue.
-constexpr int COUNTER_STRIDE = 32;
+constexpr int COUNTER_STRIDE = COUNTER_BYTES / 4;
 
 // One (token, slot) pair in an expert's list.
 struct alignas(8) Assignment {

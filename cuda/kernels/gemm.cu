@@ -7,7 +7,7 @@
 #include "tiles.cuh"
 #include "wgmma.cuh"
 
-constexpr int MULTIPLIERS = 256, THREADS = 384;
+constexpr int MULTIPLIERS = 256, THREADS = GEMM_THREADS;
 
 enum Sink { STORE_BF16, STORE_F32, GATE };
 
@@ -52,6 +52,7 @@ struct Pipeline {
     alignas(16) float input_scales[STAGES][TILE_ROWS];
     alignas(16) float weight_scales[STAGES][4];
     Tiles<ROUTED ? LOCAL_EXPERTS : 1> tiles;
+    static_assert(STAGES + 1 < decltype(tiles)::QUEUE);
 
     DEVICE u32 columns_in(int slot) const { return shared_address(dynamic_shared()) + slot * WIDTH * LINE; }
     DEVICE u32 rows_in(const Arguments& a, int slot) const { return columns_in(STAGES) + slot * a.stage_rows * LINE; }
@@ -157,6 +158,7 @@ struct Pipeline {
     DEVICE int next_full(Ring& ring) {
         int slot = ring.slot;
         full[slot].wait(ring.lap);
+        if (GATHERS) show_to_products();
         ring.advance(STAGES);
         return slot;
     }
@@ -270,8 +272,8 @@ DEVICE void gemm(const Arguments& a) {
     }
 }
 
-KERNEL __launch_bounds__(THREADS, 1) gemm_256(ARGUMENTS a) { gemm<256, 4>(a); }
+KERNEL __launch_bounds__(THREADS, 1) gemm_256(ARGUMENTS a) { gemm<256, STAGES_256>(a); }
 #if SINK != 2  // the tile of a GATE is one scale's worth of gate and of up
-KERNEL __launch_bounds__(THREADS, 1) gemm_128(ARGUMENTS a) { gemm<128, 6>(a); }
-KERNEL __launch_bounds__(THREADS, 1) gemm_64(ARGUMENTS a) { gemm<64, 7>(a); }
+KERNEL __launch_bounds__(THREADS, 1) gemm_128(ARGUMENTS a) { gemm<128, STAGES_128>(a); }
+KERNEL __launch_bounds__(THREADS, 1) gemm_64(ARGUMENTS a) { gemm<64, STAGES_64>(a); }
 #endif

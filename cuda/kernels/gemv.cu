@@ -9,14 +9,13 @@
 #include "layout.cuh"
 #include "step.cuh"
 
-constexpr int WARPS = 16, TILE_ROWS = 16, UNIT = TILE_ROWS * LINE, MAX_SLOTS = 4;
+constexpr int WARPS = GEMV_WARPS, TILE_ROWS = 16, UNIT = TILE_ROWS * LINE, MAX_SLOTS = GEMV_SLOTS;
 constexpr int UNIT_CHANNELS = FP8 ? 128 : 64, DEPTH = CHANNELS / UNIT_CHANNELS, SPANS = div_ceil(CHANNELS, 128);
 
 // About how long memory takes to give every block one unit.
 constexpr int PACE_CYCLES = 120;
 
-// Staged rows lie half a line out of step, so that two can be read at once.
-constexpr int STAGED_ROW = CHANNELS * 2 + 64;
+constexpr int STAGED_ROW = CHANNELS * 2 + GEMV_ROW_GAP;
 
 // ADD reads bf16 rows. The others norm the residual stream.
 enum Sink { STORE_BF16, STORE_F32, GATE, ADD };

@@ -15,7 +15,8 @@ DEVICE int swizzled(int line, int piece) { return line * LINE + ((piece ^ line) 
 // thread of a product eight neighbouring channels of the result.
 DEVICE int interleaved(int channel) { return (channel & ~30) | (channel & 6) << 2 | (channel & 24) >> 2; }
 
-constexpr int PAGE_TOKENS = BLOCK_LINES, HEAD_BLOCKS = HEAD_DIM / 64, PAGE_HEAD_BYTES = 2 * HEAD_BLOCKS * BLOCK;
+static_assert(PAGE_TOKENS == BLOCK_LINES);
+constexpr int HEAD_BLOCKS = HEAD_DIM / 64, PAGE_HEAD_BYTES = 2 * HEAD_BLOCKS * BLOCK;
 constexpr int GROUP = HEADS / KV_HEADS, QUERY_WIDTH = HEADS * HEAD_DIM;
 // Whether whoever holds a head can quantise it.
 constexpr bool HEAD_IS_SPAN = HEAD_DIM == 128;
@@ -36,9 +37,7 @@ DEVICE void store_cached(u8* cache, u64 offset, uint4 piece) {
 }
 
 // Activations as a product takes them: bf16, or FP8 with a scale for each line. Rows come in tiles
-// of 128, and a tile holds its rows' first lines, swizzled, then their second lines, and so on.
-constexpr int OPERAND_ROWS = 128;
-
+// of OPERAND_ROWS, and a tile holds its rows' first lines, swizzled, then their second lines, and so on.
 struct Operand {
     u8* values;
     float* scales;  // null for bf16

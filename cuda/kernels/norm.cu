@@ -3,7 +3,7 @@
 #include "layout.cuh"
 #include "parts.cuh"
 
-constexpr int THREADS = 256, ROUNDS = div_ceil(PIECES, THREADS);
+constexpr int THREADS = PLAIN_THREADS, ROUNDS = div_ceil(PIECES, THREADS);
 
 struct Arguments : Launch {
     Eight* residual;

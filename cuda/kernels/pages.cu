@@ -2,7 +2,7 @@
 // each head of each layer of each page. It belongs to no step.
 #include "ptx.cuh"
 
-constexpr int THREADS = 256, IN_FLIGHT = 2;
+constexpr int THREADS = PLAIN_THREADS, IN_FLIGHT = 2;
 
 struct Side {
     uint4* first;     // head of page 0 in layer 0

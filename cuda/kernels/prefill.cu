@@ -7,8 +7,9 @@
 #include "step.cuh"
 #include "wgmma.cuh"
 
-constexpr int ROWS = 192, KEYS = 128, STAGES = 5, MULTIPLIERS = 384, THREADS = 512;
-constexpr int SLAB = 128 * LINE, BUFFER = HEAD_BLOCKS * SLAB;
+constexpr int ROWS = PREFILL_ROWS, KEYS = PREFILL_KEYS, STAGES = PREFILL_STAGES;
+constexpr int THREADS = PREFILL_THREADS, MULTIPLIERS = THREADS - 128;
+constexpr int SLAB = KEYS * LINE, BUFFER = HEAD_BLOCKS * SLAB;
 
 struct Arguments : Launch {
     Rotary rotary;
@@ -101,7 +102,8 @@ DEVICE void prepare_queries(const Arguments& a, const Shared& shared, const Tile
             *(uint4*)(own_queries(warpgroup) + key_offset(row % 64, piece(j))) = y.to_bf16();
         }
     }
-    asm volatile("fence.proxy.async.shared::cta; bar.sync %0, 128;" ::"r"(1 + warpgroup) : "memory");
+    show_to_products();
+    asm volatile("bar.sync %0, 128;" ::"r"(1 + warpgroup) : "memory");
 }
 
 // The running softmax of a thread's two rows.

@@ -3,7 +3,7 @@
 #include "numbers.cuh"
 #include "step.cuh"
 
-constexpr int BLOCKS = 8, THREADS = 512, WARPS = BLOCKS * THREADS / 32;
+constexpr int BLOCKS = SAMPLE_BLOCKS, THREADS = SAMPLE_THREADS, WARPS = BLOCKS * THREADS / 32;
 constexpr int EACH = div_ceil(VOCAB, BLOCKS * THREADS), LOGITS_WIDTH = div_ceil(VOCAB, 64) * 64;
 
 struct Arguments : Launch {

@@ -1,7 +1,11 @@
-// A step as src/descriptor.rs describes it, and how one kernel hands over to the next.
+// A step as src/descriptor describes it, and how one kernel hands over to the next.
 //
 // Every kernel is launched before the one ahead of it ends. Until `await_inputs` it may read only
 // what no kernel of this step writes: the descriptor, weights and earlier steps' cache.
+//
+// Three kernels read more, because the one just ahead admits them only after its own wait: the
+// experts' second product reads the routing, as gemm and as gemv, and decode runs beside prefill.
+// Nothing may be launched between such a pair.
 #pragma once
 #include "ptx.cuh"
 
@@ -55,6 +59,9 @@ struct Step {
     const int* page;
     Answer* answer;  // in host memory
 };
+
+static_assert(sizeof(Token) == TOKEN_BYTES && sizeof(Split) == SPLIT_BYTES && sizeof(Tile) == TILE_BYTES);
+static_assert(sizeof(Read) == READ_BYTES && sizeof(Answer) == ANSWER_BYTES && sizeof(Step) == HEADER_BYTES);
 
 // What every kernel's arguments begin with.
 struct Launch {

@@ -3,7 +3,7 @@
 #include "layout.cuh"
 #include "step.cuh"
 
-constexpr int THREADS = 256;
+constexpr int THREADS = PLAIN_THREADS;
 
 struct Arguments : Launch {
     const u8* cache;

@@ -28,6 +28,8 @@ pub struct Cuda {
     limits: Option<Limits>,
     pub(crate) queue: Queue,
     pub(crate) connection: Option<Connection>,
+    /// The last epoch's workspace, which peers may still write to until all have disconnected.
+    retired: Option<Arc<Buffer>>,
     pub(crate) library: Library,
     weights: Weights,
     /// Each layer's, for tuning.
@@ -68,6 +70,7 @@ impl Cuda {
             limits: None,
             queue: Queue::default(),
             connection: None,
+            retired: None,
             library: Library::new(&gpu, config),
             weights,
             experts: Vec::new(),
@@ -129,7 +132,8 @@ impl Backend for Cuda {
     }
 
     fn profile(&self) -> Profile {
-        let free = self.gpu.memory().unwrap_or_default().0 as u64;
+        let retired = self.retired.as_ref().map_or(0, |workspace| workspace.bytes());
+        let free = (self.gpu.memory().unwrap_or_default().0 + retired) as u64;
         let memory = self.estimate.memory.saturating_sub(self.weights.bytes as u64).min(free);
         Estimate { memory, ..self.estimate.clone() }.profile()
     }
@@ -144,6 +148,7 @@ impl Backend for Cuda {
         limits: &Limits,
         peers: Arc<dyn Peers>,
     ) -> Result<()> {
+        self.retired = None;
         let connection =
             Connection::open(&self.gpu, &self.estimate.config, limits, strategy, peers)?;
         self.program.setting.post = Some(self.connection.insert(connection).post);
@@ -154,7 +159,9 @@ impl Backend for Cuda {
         // Graphs and launches hold the connection's parts, and NCCL will not let go before them.
         self.queue.graphs.clear();
         self.program.launches.clear();
-        (self.connection, self.program.setting.post) = (None, None);
+        if let Some(connection) = self.connection.take() {
+            (self.retired, self.program.setting.post) = (connection.shared.clone(), None);
+        }
         // A failure here is the device's, and the next launch reports it.
         let _ = self.gpu.mark().and_then(|mark| mark.wait());
         self.queue.discard();
@@ -179,19 +186,12 @@ impl Backend for Cuda {
     }
 
     fn warmup_shapes(&self, limits: &Limits) -> Vec<Shape> {
-        // The longest prefill and a half of it, which stands in if that one cannot run.
-        let prefill = |total: u32| {
-            let tokens = limits.context.min(total.max(1));
-            Shape { sequences: (total / tokens).clamp(1, limits.rows), tokens }
-        };
+        let tokens = limits.context.min(limits.step_tokens);
+        let prefill = Shape { sequences: (limits.step_tokens / tokens).min(limits.rows), tokens };
         let mut sizes: Vec<_> = (1..=limits.rows).rev().collect();
         sizes.dedup_by_key(|sequences| bucket(*sequences as usize));
         let decodes = sizes.into_iter().rev().map(|sequences| Shape { sequences, tokens: 1 });
-        [limits.step_tokens, limits.step_tokens / 2]
-            .map(prefill)
-            .into_iter()
-            .chain(decodes)
-            .collect()
+        std::iter::once(prefill).chain(decodes).collect()
     }
 
     fn launch(&mut self, step: &Step, forward: Forward<Self>) -> Result<()> {

@@ -11,7 +11,10 @@ use sha2::{Digest, Sha256};
 
 /// What `make` gave for `key`, now or in an earlier run.
 pub fn cached(kind: &str, key: &str, make: impl FnOnce() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
-    cached_in(&dirs::cache_dir().unwrap_or_default().join("baton").join(kind), key, make)
+    match dirs::cache_dir() {
+        Some(folder) => cached_in(&folder.join("baton").join(kind), key, make),
+        None => make(),
+    }
 }
 
 fn cached_in(folder: &Path, key: &str, make: impl FnOnce() -> Result<Vec<u8>>) -> Result<Vec<u8>> {

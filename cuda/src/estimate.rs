@@ -2,7 +2,8 @@
 
 use baton_model::{Config, Error, Limits, Profile, Result, Strategy};
 
-use crate::descriptor::{Descriptor, PAGE_TOKENS};
+use crate::descriptor::Descriptor;
+use crate::kernels::constants::PAGE_TOKENS;
 use crate::{exchange, workspace};
 
 /// Steps in flight.
@@ -97,7 +98,7 @@ fn check_shapes(config: &Config) -> Result<()> {
         (group <= 16, "at most 16 query heads to a KV head", group),
         (experts <= 1024, "at most 1,024 experts", experts),
         (top_k <= 32, "at most 32 experts a token", top_k),
-        (vocab <= 1 << 19, "a vocabulary of at most 524,288", vocab),
+        ((20..=1 << 19).contains(&vocab), "a vocabulary of 20 to 524,288", vocab),
         (ranks <= exchange::MAX_RANKS, "at most 32 ranks in a group", ranks),
     ];
     match needs.iter().find(|(holds, ..)| !holds) {

@@ -16,7 +16,7 @@ use crate::program::Action;
 use crate::timing::Timed;
 use crate::workspace::Space;
 
-/// A rank of a group queues at most twice so many launches, which the driver takes without
+/// A rank of a group queues at most three times so many launches, which the driver takes without
 /// blocking. Were it to block behind a peer, it could not see the epoch end.
 const STRETCH: usize = 200;
 

@@ -6,10 +6,11 @@ use baton_model::{Error, Limits, Result};
 
 use crate::descriptor::{Keys, Sizes, bucket};
 use crate::driver::Gpu;
+use crate::kernels::constants::COUNTER_BYTES;
 use crate::kernels::{self, Library};
 use crate::program::{Action, Program, Tactic};
 use crate::weights::Mlps;
-use crate::workspace::{COUNTER_BYTES, Space};
+use crate::workspace::Space;
 use crate::{Cuda, disk};
 
 const REPEATS: usize = 3;
@@ -32,8 +33,12 @@ impl Cuda {
         let (gpu, config) = (&self.gpu, &self.program.setting.config);
         let shapes =
             (config.hidden, config.routing, config.shard, first.gate_up.fp8, limits.step_tokens);
-        let key =
-            format!("{}{shapes:?}{:?}", kernels::fingerprint()?, (&gpu.name, gpu.multiprocessors));
+        let candidates = [true, false].map(|gate| Tactic::candidates(gate).collect::<Vec<_>>());
+        let key = format!(
+            "{}{shapes:?}{candidates:?}{:?}",
+            kernels::fingerprint()?,
+            (&gpu.name, gpu.multiprocessors)
+        );
         let mut tuner = Tuner {
             gpu,
             library: &mut self.library,

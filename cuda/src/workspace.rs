@@ -4,18 +4,14 @@ use std::sync::Arc;
 
 use baton_model::{Config, Limits, Parallelism, Result, SCALE_BLOCK};
 
-use crate::descriptor::{Descriptor, PAGE_TOKENS, bucket};
+use crate::descriptor::{Descriptor, bucket};
 use crate::driver::{Buffer, Gpu};
-use crate::kernels::MAX_PARTS;
+use crate::kernels::constants::{COUNTER_BYTES, MAX_PARTS, OPERAND_ROWS, PAGE_TOKENS};
 
 /// Products of more rows than this are not split by depth.
 pub const MAX_SPLIT_ROWS: usize = 4096;
-/// Rows in a tile of activations.
-pub const OPERAND_ROWS: usize = 128;
 /// Launches in a row that each have a counter of their own, far more than can overlap.
 pub const TILE_COUNTERS: usize = 64;
-/// Bytes between two experts' counters.
-pub const COUNTER_BYTES: usize = 128;
 
 /// A buffer's purpose.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -25,7 +25,7 @@ impl Buffer {
     }
 }
 
-/// A peer's buffer. The driver keeps its memory until the last process lets go.
+/// A peer's buffer. The peer must not free it while this lives, though it may die.
 pub struct Mapped {
     gpu: Gpu,
     pub address: u64,
@@ -54,7 +54,7 @@ impl Mapped {
     /// The word at `offset`, which the peer's buffer is trusted to hold.
     pub fn read(&self, offset: usize) -> Result<u32> {
         let mut word = [0];
-        // SAFETY: a copy to pageable memory is done when it returns, and the driver checks the source.
+        // SAFETY: the copy is awaited while `word` lives, and the driver checks the source.
         unsafe {
             result::memcpy_dtoh_async(
                 &mut word,
@@ -62,6 +62,7 @@ impl Mapped {
                 self.gpu.raw_stream()?,
             )
         }
+        .and_then(|()| self.gpu.stream.synchronize())
         .doing("reading a peer's memory")?;
         Ok(word[0])
     }

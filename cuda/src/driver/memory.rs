@@ -79,8 +79,9 @@ impl Buffer {
             vec![T::zeroed(); count],
             self.holding(offset + count * size_of::<T>())? + offset as u64,
         );
-        // SAFETY: the range is checked, and a copy to pageable memory is done when it returns.
+        // SAFETY: the range is checked, and the copy is awaited while `values` lives.
         unsafe { result::memcpy_dtoh_async(&mut values, from, self.gpu.raw_stream()?) }
+            .and_then(|()| self.gpu.stream.synchronize())
             .doing("downloading")?;
         Ok(values)
     }

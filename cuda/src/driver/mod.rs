@@ -1,4 +1,4 @@
-//! Safe handles over the CUDA driver and NVRTC. All of this crate's `unsafe` is in this folder.
+//! Safe handles over the CUDA driver, NVRTC and NCCL. All of this crate's `unsafe` is in this folder.
 #![expect(unsafe_code)]
 
 mod ipc;
@@ -17,7 +17,7 @@ pub use ipc::{Mapped, Signal};
 pub use launch::{Arguments, Function, Graph, Grid, HALF_SHARED};
 pub use memory::{Buffer, Pinned};
 pub use nccl::{Collective, Communicator};
-pub use nvrtc::{compile, compiler_version};
+pub use nvrtc::{COMPILER_OPTIONS, compile, compiler_version};
 
 /// CUDA 13.0, as the driver numbers it.
 const OLDEST_DRIVER: i32 = 13_000;
@@ -116,9 +116,12 @@ impl Gpu {
         open().doing(&format!("opening GPU {ordinal}"))
     }
 
-    /// The same GPU through a second stream, which runs while the first is held up.
+    /// The same GPU through a more urgent stream, which runs while the first is busy or held up.
     pub fn aside(&self) -> Result<Self> {
-        Ok(Self { stream: self.context().new_stream().doing("opening a stream")?, ..self.clone() })
+        Ok(Self {
+            stream: self.context().new_stream_with_priority(-1).doing("opening a stream")?,
+            ..self.clone()
+        })
     }
 
     fn context(&self) -> &Arc<CudaContext> {

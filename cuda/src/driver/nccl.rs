@@ -157,21 +157,30 @@ impl Communicator {
         Ok(joined)
     }
 
+    fn state(&self) -> Result<u32> {
+        let mut state = 0;
+        // SAFETY: NCCL refuses a null communicator, and any other is live.
+        check(unsafe {
+            (nccl()?.ncclCommGetAsyncError)(self.handle.load(Ordering::Relaxed), &mut state)
+        })?;
+        Ok(state)
+    }
+
+    /// Whether it has failed as it does when a peer or the network goes away.
+    pub fn lost_a_peer(&self) -> bool {
+        let remote = [ncclResult_t::ncclRemoteError, ncclResult_t::ncclSystemError];
+        self.state().is_ok_and(|state| remote.map(|code| code as u32).contains(&state))
+    }
+
     /// Waits until the last call is on the stream, and reports any failure since.
-    pub fn settle(&self) -> Result<()> {
-        loop {
-            let mut state = 0;
-            // SAFETY: NCCL refuses a null communicator, and any other is live.
-            check(unsafe {
-                (nccl()?.ncclCommGetAsyncError)(self.handle.load(Ordering::Relaxed), &mut state)
-            })?;
-            if !check(state)? {
-                return Ok(());
-            } else if self.ended.load(Ordering::Relaxed) {
+    fn settle(&self) -> Result<()> {
+        while check(self.state()?)? {
+            if self.ended.load(Ordering::Relaxed) {
                 return Err(Error::Aborted);
             }
             std::thread::yield_now();
         }
+        Ok(())
     }
 
     /// Waits for the stream to reach `mark`, unless the epoch ends or a peer fails first.

@@ -6,6 +6,8 @@ use std::ptr::null_mut;
 use baton_model::{Error, Result};
 use cudarc::nvrtc::{result, sys};
 
+pub const COMPILER_OPTIONS: [&str; 3] = ["-arch=sm_90a", "-std=c++20", "-default-device"];
+
 /// NVRTC's version, if it is there and recent enough.
 pub fn compiler_version() -> Result<(i32, i32)> {
     let remedy = "install CUDA 13's libnvrtc.so.13 and put its folder on LD_LIBRARY_PATH";
@@ -45,15 +47,13 @@ pub fn compile(name: &str, source: &str, headers: &[(&str, &str)]) -> Result<Vec
         )
         .result()
         .map_err(|error| failed(error.to_string()))?;
-        let cubin =
-            result::compile_program(program, &["-arch=sm_90a", "-std=c++20", "-default-device"])
-                .and_then(|()| {
-                    let mut size = 0;
-                    sys::nvrtcGetCUBINSize(program, &mut size).result()?;
-                    let mut cubin = vec![0u8; size];
-                    sys::nvrtcGetCUBIN(program, cubin.as_mut_ptr().cast::<c_char>()).result()?;
-                    Ok(cubin)
-                });
+        let cubin = result::compile_program(program, &COMPILER_OPTIONS).and_then(|()| {
+            let mut size = 0;
+            sys::nvrtcGetCUBINSize(program, &mut size).result()?;
+            let mut cubin = vec![0u8; size];
+            sys::nvrtcGetCUBIN(program, cubin.as_mut_ptr().cast::<c_char>()).result()?;
+            Ok(cubin)
+        });
         let cubin = cubin.map_err(|error| match result::get_program_log(program) {
             Ok(log) => failed(CStr::from_ptr(log.as_ptr()).to_string_lossy().into_owned()),
             Err(_) => failed(error.to_string()),

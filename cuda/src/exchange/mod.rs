@@ -1,8 +1,8 @@
 //! A rank's connection to its group for one epoch: one workspace for all layers, and an endpoint.
 //!
-//! The device's thread never blocks in the driver on a peer. It polls, so it sees the epoch end and
-//! releases its own stream. The steps in flight then run on over garbage, which may reach a peer, so
-//! a step's answers count only once every rank has said that it finished.
+//! The device's thread never blocks in the driver on a peer. It polls, so it sees the epoch end, and
+//! dropping the connection then releases its stream. The steps in flight run on over garbage, which
+//! may reach a peer: that is why the worker uses a step's answers only once all ranks confirm it.
 
 mod nccl;
 mod one_sided;
@@ -43,8 +43,8 @@ pub fn bytes(config: &Config, limits: &Limits, strategy: Strategy) -> usize {
 trait Transport: Send + Sync {
     /// Waits for the stream to reach `mark`, unless the epoch ends first.
     fn wait(&self, mark: &Mark) -> Result<()>;
-    /// Whether it has failed in a way that the stream does not show.
-    fn is_broken(&self) -> bool;
+    /// Whether it has failed because a peer went away.
+    fn lost_a_peer(&self) -> bool;
     /// Lets the stream past every wait for a peer.
     fn release(&self) -> Result<()>;
 }
@@ -118,6 +118,8 @@ impl Setup {
 pub struct Connection {
     pub link: Link,
     pub post: Post,
+    /// The workspace, if peers map it. It must outlast their connections too.
+    pub shared: Option<Arc<Buffer>>,
     transport: Arc<dyn Transport>,
 }
 
@@ -154,7 +156,7 @@ impl Connection {
 
     /// A transport fails when a peer goes away, which ends the epoch and not this rank.
     pub fn blame(&self, error: Error) -> Error {
-        if !self.transport.is_broken() {
+        if !self.transport.lost_a_peer() {
             return error;
         }
         tracing::warn!("the exchange ended: {error}");

@@ -47,6 +47,17 @@ pub fn open(setup: &Setup, bytes: usize, collective: bool) -> Result<Connection>
             post.inboxes[0],
             4,
         )?;
+        // A collective sets itself up when it is first used, which should be before pages are taken.
+        for summing in
+            [Collective::ReduceScatter, Collective::AllReduce].into_iter().filter(|_| collective)
+        {
+            nccl.communicator.run(
+                summing,
+                workspace.address() + post.outboxes[1],
+                post.inboxes[1],
+                16,
+            )?;
+        }
         nccl.wait(&setup.gpu.mark()?)?;
         let arrived = workspace.read::<u32>(super::INBOXES, ranks as usize)?;
         match (1..).zip(arrived).position(|(sent, arrived)| sent != arrived) {
@@ -58,6 +69,7 @@ pub fn open(setup: &Setup, bytes: usize, collective: bool) -> Result<Connection>
     let (nccl, _) = setup.agree(probe().inspect_err(|_| setup.peers.abort()), |_| Vec::new())?;
     let transport = Arc::new(nccl);
     Ok(Connection {
+        shared: None,
         link: Link::new(Box::new(transport.clone()), setup.peers.clone(), rank),
         post,
         transport,
@@ -111,8 +123,8 @@ impl Transport for Nccl {
         self.communicator.wait(mark)
     }
 
-    fn is_broken(&self) -> bool {
-        self.communicator.settle().is_err()
+    fn lost_a_peer(&self) -> bool {
+        self.communicator.lost_a_peer()
     }
 
     fn release(&self) -> Result<()> {

@@ -15,6 +15,9 @@ use super::{Connection, FLAGS, MAX_RANKS, PROBES, Setup, Transport};
 use crate::driver::{Buffer, Gpu, Mapped, Mark, Signal};
 use crate::program::{Link, Program};
 
+/// Limits the GPU's hardware queues, of which releasing needs one to itself.
+const QUEUES: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
+
 struct OneSided {
     gpu: Gpu,
     /// A stream that is free while the other waits.
@@ -39,6 +42,11 @@ fn injected(point: Point, setup: &Setup, cause: &str) -> Result<()> {
 
 pub fn open(setup: &Setup, bytes: usize) -> Result<Connection> {
     let allocate = || {
+        if std::env::var(QUEUES).is_ok_and(|queues| queues == "1") {
+            return Err(Error::Device(format!(
+                "with {QUEUES}=1 a waiting stream cannot be released"
+            )));
+        }
         let workspace = setup.workspace(bytes)?;
         injected(Point::OneSidedWorkspace, setup, "the workspace failed to initialise")?;
         Ok((workspace.export()?, Arc::new(workspace)))
@@ -111,7 +119,7 @@ impl OneSided {
         let post = setup.post(&self.workspace, &bases, true, false)?;
         let transport = Arc::new(self);
         let link = Link::new(Box::new(transport.clone()), setup.peers.clone(), setup.shard.rank);
-        Ok(Connection { link, post, transport })
+        Ok(Connection { link, post, shared: Some(transport.workspace.clone()), transport })
     }
 
     /// Plans a barrier after which every peer's writes to `inbox` have arrived. A flag is cleared
@@ -151,7 +159,7 @@ impl Transport for OneSided {
         mark.wait_unless(&self.ended, || Ok(()))
     }
 
-    fn is_broken(&self) -> bool {
+    fn lost_a_peer(&self) -> bool {
         false
     }
 

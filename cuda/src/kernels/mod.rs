@@ -1,7 +1,9 @@
 //! The kernels by name, and their source with a model's shapes filled in.
 
+pub mod constants;
 mod library;
 
+use std::collections::HashSet;
 use std::fmt::Write;
 
 use baton_model::{Config, MAX_TOP_LOGPROBS, Result, Routing};
@@ -10,19 +12,15 @@ use rayon::prelude::*;
 use crate::driver;
 pub use library::Library;
 
-/// The most partial sums into which a product's depth is split.
-pub const MAX_PARTS: usize = 8;
-/// The most pages that a block of decode attention keeps in flight.
-pub const MAX_DECODE_STAGES: usize = 8;
-
 macro_rules! sources {
     ($($name:literal)*) => { [$(($name, include_str!(concat!("../../kernels/", $name)))),*] };
 }
 
 const SOURCES: [(&str, &str); 22] = sources!(
-    "decode.cu" "embed.cu" "gemm.cu" "gemv.cu" "merge.cu" "norm.cu" "prefill.cu" "rotate.cu"
-    "route.cu" "sample.cu" "widen.cu" "exchange.cu" "pages.cu" "parts.cuh" "experts.cuh" "layout.cuh" "numbers.cuh" "ptx.cuh" "rotary.cuh"
-    "step.cuh" "tiles.cuh" "wgmma.cuh"
+    "decode.cu" "embed.cu" "exchange.cu" "gemm.cu" "gemv.cu" "merge.cu" "norm.cu" "pages.cu"
+    "prefill.cu" "rotate.cu" "route.cu" "sample.cu" "widen.cu"
+    "experts.cuh" "layout.cuh" "numbers.cuh" "parts.cuh" "ptx.cuh" "rotary.cuh" "step.cuh"
+    "tiles.cuh" "wgmma.cuh"
 );
 
 /// What becomes of a product, numbered as the kernels number it.
@@ -129,9 +127,9 @@ impl Module {
                 matches!(self, Self::Rotate { fp8_cache: true } | Self::Decode { fp8_cache: true })
                     .into(),
             ),
-            ("MAX_PARTS", MAX_PARTS),
-            ("MAX_DECODE_STAGES", MAX_DECODE_STAGES),
         ];
+        integers.extend(constants::ALL);
+        integers.extend(crate::descriptor::RECORD_BYTES);
         if let Self::Gemm(product) | Self::Gemv { product, .. } = self {
             let Product { fp8, routed, sink } = product;
             integers.extend([
@@ -161,14 +159,18 @@ impl Module {
     }
 }
 
-/// All that a compiled kernel depends on besides its constants.
+/// All that a compiled kernel depends on besides the model's constants.
 pub fn fingerprint() -> Result<String> {
-    Ok(format!("{:?}{SOURCES:?}", driver::compiler_version()?))
+    Ok(format!(
+        "{:?}{:?}{SOURCES:?}",
+        driver::compiler_version()?,
+        (driver::COMPILER_OPTIONS, constants::ALL)
+    ))
 }
 
-/// Compiles every kernel for `config`, in both precisions, and returns how many modules that made.
+/// Compiles every kernel for `config`, in both precisions.
 /// It needs NVRTC and no GPU.
-pub fn compile_all(config: &Config) -> Result<usize> {
+pub fn compile_all(config: &Config) -> Result<()> {
     use Module::*;
 
     driver::compiler_version()?;
@@ -183,11 +185,14 @@ pub fn compile_all(config: &Config) -> Result<usize> {
         for fp8 in [false, true] {
             let product = Product { fp8, routed, sink };
             modules.push(Gemv { product, channels: config.hidden, columns: config.hidden });
-            modules.push(Gemm(product));
+            modules.push(Gemm(Product {
+                sink: if sink == Sink::Add { Sink::Bf16 } else { sink },
+                ..product
+            }));
         }
     }
+    let modules: HashSet<_> = modules.into_iter().collect();
     let compile =
         |module: &Module| driver::compile(module.file(), &module.source(config), &SOURCES);
-    modules.par_iter().try_for_each(|module| compile(module).map(drop))?;
-    Ok(modules.len())
+    modules.par_iter().try_for_each(|module| compile(module).map(drop))
 }

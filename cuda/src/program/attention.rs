@@ -4,9 +4,10 @@
 use baton_model::{Config, Result};
 
 use super::{Operand, Program, aligned, grid, work};
-use crate::descriptor::{PAGE_TOKENS, Sizes};
+use crate::descriptor::Sizes;
 use crate::driver::{Arguments, Grid};
-use crate::kernels::{MAX_DECODE_STAGES, Module};
+use crate::kernels::Module;
+use crate::kernels::constants::*;
 use crate::timing::Timed;
 use crate::workspace::{Space, layer_page_bytes};
 
@@ -50,6 +51,7 @@ impl Program {
         if tiles > 0 {
             self.prefill(attending, results, prefilled)?;
         }
+        // It relies on coming straight after `prefill`, as `kernels/step.cuh` explains.
         self.decode(attending, results, output)?;
 
         let (rows, unquantised) =
@@ -100,7 +102,7 @@ impl Program {
             let arguments = self.arguments().wide([cache, wide]).int(first_page);
             self.push(
                 (Module::Widen, 0),
-                grid(pages * kv_heads, 256),
+                grid(pages * kv_heads, PLAIN_THREADS),
                 arguments,
                 work("widen cache", pages * page_bytes * 3 / 2),
             );
@@ -115,8 +117,10 @@ impl Program {
             ((share * self.setting.multiprocessors as f64).ceil() as usize).min(tiles * kv_heads);
         let grid = Grid {
             blocks,
-            threads: 512,
-            shared_bytes: aligned((5 * 128 + 192) * head_dim * 2),
+            threads: PREFILL_THREADS,
+            shared_bytes: aligned(
+                (PREFILL_STAGES * PREFILL_KEYS + PREFILL_ROWS) as usize * head_dim * 2,
+            ),
             spread: true,
         };
         let arguments = self
@@ -146,7 +150,7 @@ impl Program {
             .int((self.sizes.tiles > 0).into());
         let grid = Grid {
             shared_bytes: aligned(DECODE_SHARED),
-            ..grid(self.sizes.splits * config.kv_heads, 128)
+            ..grid(self.sizes.splits * config.kv_heads, DECODE_THREADS)
         };
         self.push(
             (Module::Decode { fp8_cache }, 0),

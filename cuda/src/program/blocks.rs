@@ -5,6 +5,7 @@ use baton_model::{Error, Result};
 use super::products::Projection;
 use super::{Attending, Link, Operand, Parts, Program, grid, work};
 use crate::driver::Arguments;
+use crate::kernels::constants::{PLAIN_THREADS, SAMPLE_BLOCKS, SAMPLE_THREADS};
 use crate::kernels::{Module, Sink};
 use crate::weights::{Matrix, Mlps};
 use crate::workspace::{Space, inner_elements, local_experts, padded};
@@ -115,7 +116,12 @@ impl Program {
             logits,
         )?;
         let arguments = self.arguments().wide([logits, self.space(Space::Drawn, 0)?]);
-        self.push((Module::Sample, 0), grid(reads * 8, 512), arguments, work("sample", bytes));
+        self.push(
+            (Module::Sample, 0),
+            grid(reads * SAMPLE_BLOCKS, SAMPLE_THREADS),
+            arguments,
+            work("sample", bytes),
+        );
         Ok(())
     }
 
@@ -144,7 +150,12 @@ impl Program {
             arguments.wide(plain).wide(quantised).wide([counts]).int(norm.by_reads.into());
         let each = 8 + 2 * parts.count + 2 * usize::from(norm.plain) + usize::from(norm.quantised);
         let role = if norm.before_experts { "norm before experts" } else { "norm" };
-        self.push((Module::Norm, 0), grid(rows, 256), arguments, work(role, rows * hidden * each));
+        self.push(
+            (Module::Norm, 0),
+            grid(rows, PLAIN_THREADS),
+            arguments,
+            work(role, rows * hidden * each),
+        );
         Ok(())
     }
 
@@ -178,6 +189,7 @@ impl Program {
         } else {
             self.gemm(gate, self.cut(gate, false), normed, inner)?;
         }
+        // It relies on coming straight after the gate, as `kernels/step.cuh` explains.
         self.add(
             Projection { routed, guest: true, ..Projection::new("down", &mlps.down, Sink::Add) },
             inner,

@@ -6,7 +6,8 @@ use baton_model::{Config, Error, Parallelism, Result};
 use super::{Action, Call, Launch, Operand, Parts, Program, grid, work};
 use crate::driver::Arguments;
 use crate::kernels::Module;
-use crate::workspace::{OPERAND_ROWS, Space, parcel_bytes};
+use crate::kernels::constants::OPERAND_ROWS;
+use crate::workspace::{Space, parcel_bytes};
 
 pub type Link = baton_model::Link<Program>;
 

@@ -6,6 +6,8 @@
 
 mod attention;
 mod blocks;
+mod gemm;
+mod gemv;
 mod group;
 mod products;
 
@@ -15,13 +17,15 @@ use baton_model::{Config, Result};
 
 use crate::descriptor::{Keys, Sizes};
 use crate::driver::{Arguments, Grid};
+use crate::kernels::constants::OPERAND_ROWS;
 use crate::kernels::{Kernel, Module};
 use crate::timing::Timed;
-use crate::workspace::{OPERAND_ROWS, Space, Workspace, operand_bytes};
+use crate::workspace::{Space, Workspace, operand_bytes};
 
 pub use attention::Attending;
+pub use gemm::Tactic;
+pub use gemv::few_tokens;
 pub use group::{Link, Post};
-pub use products::{Tactic, few_tokens};
 
 /// Queues an exchange on the stream.
 pub type Call = Box<dyn Fn() -> Result<()> + Send>;

@@ -6,6 +6,7 @@ use baton_model::{Config, Error, Page, Result, Span};
 use bytemuck::{Pod, Zeroable};
 
 use crate::driver::{Arguments, Buffer, Gpu, Grid};
+use crate::kernels::constants::PLAIN_THREADS;
 use crate::kernels::{Library, Module};
 
 /// The most pages that one launch names on each side.
@@ -120,7 +121,7 @@ impl Lane {
             arguments.int(run.units.start % layers).int(layers).int(run.heads).int(head_bytes / 16);
         let grid = Grid {
             blocks: run.units.len() * run.heads,
-            threads: 256,
+            threads: PLAIN_THREADS,
             shared_bytes: 0,
             spread: false,
         };

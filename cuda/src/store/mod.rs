@@ -11,8 +11,8 @@ use baton_model::{
 };
 
 use self::lane::{Geometry, Lane, Side};
-use crate::descriptor::PAGE_TOKENS;
 use crate::driver::{Buffer, Communicator, Gpu, Mapped, Pinned};
+use crate::kernels::constants::PAGE_TOKENS;
 use crate::program::Setting;
 use crate::workspace::{Space, layer_page_bytes};
 

@@ -1,109 +1,23 @@
 //! Turns a step into what `kernels/step.cuh` reads: its tokens and reads, and attention cut into
 //! pieces of work. The page table stays on the host; a step carries the rows that it uses.
 
+mod records;
+
 use std::cmp::Reverse;
-use std::ops::Range;
 
-use baton_model::{Chunk, Config, Input, Limits, MAX_TOP_LOGPROBS, Pick, Picked, Sampling, Step};
-use bytemuck::{Pod, Zeroable, bytes_of, cast_slice};
+use baton_model::{Chunk, Config, Input, Limits, Pick, Sampling, Step};
+use bytemuck::{bytes_of, cast_slice};
 
-/// Tokens in a page.
-pub const PAGE_TOKENS: u32 = 64;
-/// The most query rows in a tile of prefill attention. It holds whole tokens.
-const TILE_ROWS: u32 = 192;
+pub use self::records::{Answer, RECORD_BYTES};
+use self::records::{Header, Read, Split, Tile, Token};
+use crate::kernels::constants::{PAGE_TOKENS, PREFILL_KEYS, PREFILL_ROWS};
+
 /// The fewest keys in a part of a tile. Starting and joining a part costs about half as many.
 const PART_KEYS: u32 = 512;
+// Every row of a tile must see some key of its last part.
+const _: () = assert!(PART_KEYS >= PREFILL_ROWS + PREFILL_KEYS);
 /// The most rounds of tiles' parts in a step.
 const PART_ROUNDS: usize = 4;
-
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Token {
-    id: u32,
-    position: u32,
-    page: u32,
-    alone: u8,
-    ends_chunk: u8,
-    is_read: u8,
-    padding: u8,
-    first_split: u32,
-    splits: u32,
-}
-
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Split {
-    index: u32,
-    token: u32,
-    position: u32,
-    first_key: u32,
-    first_page: u32,
-    pages: u32,
-}
-
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Tile {
-    first_token: u32,
-    cached: u32,
-    first_row: u32,
-    rows: u32,
-    first_page: u32,
-    part: u32,
-    parts: u32,
-}
-
-impl Tile {
-    /// Its tokens' indices in the step.
-    fn tokens(&self, group: u32) -> Range<usize> {
-        let first = (self.first_token + self.first_row / group) as usize;
-        first..first + (self.rows / group) as usize
-    }
-
-    fn keys(&self, group: u32) -> u32 {
-        self.cached + (self.first_row + self.rows) / group
-    }
-}
-
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Read {
-    noise_key: u64,
-    token: u32,
-    row: u32,
-    given: i32,
-    logprobs: i32,
-    temperature: f32,
-    top_p: f32,
-    top_k: u32,
-    padding: u32,
-}
-
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Header {
-    counts: [u32; 6],
-    arrays: [u64; 6],
-    answers: u64,
-}
-
-/// What the GPU writes for a read.
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-pub struct Answer {
-    token: u32,
-    logprob: f32,
-    top_tokens: [u32; MAX_TOP_LOGPROBS as usize],
-    top_logprobs: [f32; MAX_TOP_LOGPROBS as usize],
-}
-
-impl Answer {
-    pub fn picked(&self, logprobs: Option<u8>) -> Picked {
-        let top = self.top_tokens.iter().copied().zip(self.top_logprobs.iter().copied());
-        let top = top.take(logprobs.unwrap_or(0).into()).collect();
-        Picked { token: self.token, logprob: logprobs.map(|_| self.logprob), top }
-    }
-}
 
 /// The sizes from which every launch of a step is planned. The kernels take their true counts from
 /// the descriptor, so a graph planned for larger sizes serves too.
@@ -181,7 +95,8 @@ impl Descriptor {
 
     /// The same with those of longer chunks.
     pub fn max_results(&self, lone_tokens: usize) -> usize {
-        self.max_splits(lone_tokens) + PART_ROUNDS * self.wave * (TILE_ROWS / self.group) as usize
+        self.max_splits(lone_tokens)
+            + PART_ROUNDS * self.wave * (PREFILL_ROWS / self.group) as usize
     }
 
     /// The size of the largest descriptor.
@@ -193,7 +108,7 @@ impl Descriptor {
             + size_of::<Split>() * self.max_splits(rows)
             + size_of::<Tile>()
                 * 2
-                * (rows + tokens / (TILE_ROWS / self.group) as usize + PART_ROUNDS * self.wave)
+                * (rows + tokens / (PREFILL_ROWS / self.group) as usize + PART_ROUNDS * self.wave)
             + size_of::<u32>() * rows * limits.context.div_ceil(PAGE_TOKENS) as usize
     }
 
@@ -288,7 +203,7 @@ impl Descriptor {
             }));
             self.keys.decoded += end as usize;
         } else {
-            let (rows, most) = (count * self.group, TILE_ROWS / self.group * self.group);
+            let (rows, most) = (count * self.group, PREFILL_ROWS / self.group * self.group);
             self.tiles.extend((0..rows).step_by(most as usize).map(|first_row| Tile {
                 first_token,
                 cached,
@@ -369,5 +284,64 @@ impl Descriptor {
         let header = Header { counts: counts.map(|count| count as u32), arrays, answers };
         to[..size_of::<Header>()].copy_from_slice(bytes_of(&header));
         end
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use baton_model::seeded::Seeded;
+    use baton_model::{Page, Row};
+
+    use super::*;
+
+    /// Whatever the mix of chunks, each pair of a query and a page of its keys is in one piece of
+    /// work, and the descriptor and the results fit what was planned.
+    #[test]
+    fn attention_is_cut_without_gap_or_overlap_and_within_the_plan() {
+        let folder = tempfile::tempdir().unwrap();
+        Seeded::Llama.write(folder.path()).unwrap();
+        let limits =
+            Limits { rows: 40, pages: 1, context: 20_000, step_tokens: 4000, step_reads: 40 };
+        let (mut random, mut parted) = (fastrand::Rng::with_seed(7), 0);
+        for (heads, kv_heads) in [(32, 4), (9, 3), (7, 1), (8, 8)].into_iter().cycle().take(200) {
+            let config = Config { heads, kv_heads, ..Config::read(folder.path()).unwrap() };
+            let rows = random.u32(1..=limits.rows);
+            let chunks = (0..rows).map(|row| {
+                let tokens =
+                    if random.bool() { 1 } else { random.u32(1..=limits.step_tokens / rows) };
+                let cached = random.u32(..16_000);
+                let new_pages = vec![Page(0); (cached + tokens).div_ceil(PAGE_TOKENS) as usize];
+                Chunk {
+                    row: Row(row),
+                    cached,
+                    input: Input::Tokens(vec![0; tokens as usize]),
+                    new_pages,
+                    reads: vec![],
+                }
+            });
+            let mut descriptor = Descriptor::new(&config, 132);
+            let sizes = descriptor.describe(&Step { chunks: chunks.collect(), group_tokens: 0 });
+            descriptor.write(&mut vec![0; descriptor.max_bytes(&limits)], 0, 0);
+            assert!(sizes.splits <= descriptor.max_splits(rows as usize));
+            assert!(sizes.results <= descriptor.max_results(rows as usize));
+
+            let (mut pages, mut pieces) = (vec![0; sizes.tokens], vec![0; sizes.tokens]);
+            for split in &descriptor.splits {
+                pages[split.token as usize] += split.pages;
+                pieces[split.token as usize] += 1;
+            }
+            for tile in &descriptor.tiles {
+                tile.tokens(descriptor.group).for_each(|token| pieces[token] += 1);
+                parted += tile.part;
+            }
+            for (index, token) in descriptor.tokens.iter().enumerate() {
+                assert_eq!(pieces[index], token.splits.max(1));
+                assert_eq!(
+                    pages[index],
+                    u32::from(token.alone) * (token.position / PAGE_TOKENS + 1)
+                );
+            }
+        }
+        assert!(parted > 0, "no tile was ever cut");
     }
 }

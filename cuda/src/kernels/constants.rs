@@ -1,0 +1,48 @@
+//! Numbers on which the host and the kernels must agree. Every kernel is compiled with them.
+
+macro_rules! constants {
+    ($($(#[$doc:meta])* $name:ident: $type:ty = $value:expr;)*) => {
+        $($(#[$doc])* pub const $name: $type = $value;)*
+        pub(super) const ALL: &[(&str, usize)] = &[$((stringify!($name), $name as usize)),*];
+    };
+}
+
+constants! {
+    /// Tokens in a page.
+    PAGE_TOKENS: u32 = 64;
+    /// Rows in a tile of activations.
+    OPERAND_ROWS: usize = 128;
+    /// The most partial sums into which a product's depth is split.
+    MAX_PARTS: usize = 8;
+    /// Experts' counters lie a cache line apart, so that additions to different ones do not queue.
+    COUNTER_BYTES: usize = 128;
+
+    GEMM_THREADS: usize = 384;
+    /// Stages of `gemm` for tiles of each width.
+    STAGES_256: usize = 4;
+    STAGES_128: usize = 6;
+    STAGES_64: usize = 7;
+
+    GEMV_WARPS: usize = 16;
+    /// The most units that a warp of `gemv` keeps in flight.
+    GEMV_SLOTS: usize = 4;
+    /// Bytes between staged rows, which puts them half a line out of step so that two can be read at once.
+    GEMV_ROW_GAP: usize = 64;
+
+    /// The most query rows in a tile of prefill attention, and the keys in one of its stages.
+    PREFILL_ROWS: u32 = 192;
+    PREFILL_KEYS: u32 = 128;
+    PREFILL_STAGES: u32 = 5;
+    /// 64 rows to a warpgroup, and one that loads.
+    PREFILL_THREADS: usize = 2 * PREFILL_ROWS as usize + 128;
+
+    DECODE_THREADS: usize = 128;
+    /// The most pages that a block of decode attention keeps in flight.
+    MAX_DECODE_STAGES: usize = 8;
+
+    /// Blocks that share a row of logits, and threads in each.
+    SAMPLE_BLOCKS: usize = 8;
+    SAMPLE_THREADS: usize = 512;
+    /// Threads in a block of `norm`, `widen` or `copy_pages`.
+    PLAIN_THREADS: usize = 256;
+}

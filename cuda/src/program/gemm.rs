@@ -1,0 +1,132 @@
+//! Launches of `kernels/gemm.cu`, and the choice of their tiles.
+
+use baton_model::Result;
+
+use super::products::Projection;
+use super::{Operand, Program, aligned};
+use crate::driver::Grid;
+use crate::kernels::constants::{
+    COUNTER_BYTES, GEMM_THREADS, MAX_PARTS, OPERAND_ROWS, STAGES_64, STAGES_128, STAGES_256,
+};
+use crate::kernels::{Module, Sink};
+use crate::tiling::LINE;
+use crate::weights::Matrix;
+use crate::workspace::{MAX_SPLIT_ROWS, Space, TILE_COUNTERS, local_experts, padded};
+
+/// For each entry of `gemm.cu`: its tile's width, its stages, and about how many cycles a block of
+/// depth takes it.
+const TILES: [(usize, usize, usize); 3] =
+    [(256, STAGES_256, 1150), (128, STAGES_128, 620), (64, STAGES_64, 380)];
+
+/// How `gemm` tiles a product.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Tactic {
+    /// An index in [`TILES`].
+    pub entry: u8,
+    /// Tiles are dealt down so many row tiles before they go across.
+    pub band: u8,
+}
+
+impl Tactic {
+    pub const USUAL: Self = Self { entry: 0, band: 16 };
+
+    /// What is worth trying for the experts' first product or their second, the usual one first.
+    pub fn candidates(gate: bool) -> impl Iterator<Item = Self> {
+        (0..if gate { 1 } else { 2 }).flat_map(|entry| [16, 4, 64].map(|band| Self { entry, band }))
+    }
+}
+
+/// A tactic, and into how many partial sums it splits each row.
+#[derive(Clone, Copy)]
+pub struct Cut {
+    tactic: Tactic,
+    pub parts: usize,
+}
+
+impl Program {
+    /// The cut that should end soonest, given whether the result may come in parts.
+    pub(super) fn cut(&self, projection: Projection, splittable: bool) -> Cut {
+        if projection.routed || projection.sink == Sink::Gate {
+            let tactics = &self.setting.tactics;
+            let tuned = tactics
+                .get(self.sizes.slots.next_power_of_two().ilog2() as usize)
+                .or(tactics.last());
+            let tuned = tuned
+                .filter(|_| projection.routed)
+                .map(|both| both[usize::from(projection.sink != Sink::Gate)]);
+            return Cut { tactic: tuned.unwrap_or(Tactic::USUAL), parts: 1 };
+        }
+        let (rows, Matrix { columns, depth, .. }) = (self.rows(projection), *projection.matrix);
+        let most = if splittable && rows <= MAX_SPLIT_ROWS { depth.min(MAX_PARTS) } else { 1 };
+        let cycles = |cut: &Cut| {
+            let (width, _, block) = TILES[usize::from(cut.tactic.entry)];
+            let tiles = rows.div_ceil(OPERAND_ROWS) * columns.div_ceil(width) * cut.parts;
+            let tile = depth.div_ceil(cut.parts) * block + 500 + 4 * width;
+            tiles.div_ceil(self.setting.multiprocessors) * tile
+                + cut.parts * (100 + rows * columns / 1000)
+        };
+        let cuts = (0..TILES.len() as u8).flat_map(|entry| {
+            (1..=most).map(move |parts| Cut { tactic: Tactic { entry, ..Tactic::USUAL }, parts })
+        });
+        cuts.min_by_key(cycles).expect("there is a tile and a part")
+    }
+
+    /// Whether nearly every expert will be picked, so that their weights can be fetched unasked.
+    fn warms_up(&self, projection: Projection) -> bool {
+        let experts = self.setting.config.routing.map_or(0, |routing| routing.experts);
+        !self.final_layer && self.rows(projection) * self.fan_out(projection) >= 2 * experts
+    }
+
+    /// `Lists` of `kernels/experts.cuh`.
+    pub(super) fn lists(&self) -> Result<[u64; 3]> {
+        let (experts, tokens) = (local_experts(&self.setting.config), self.expert_tokens());
+        Ok([
+            self.space(Space::Counts, experts * COUNTER_BYTES)?,
+            self.space(Space::Lists, experts * tokens * 8)?,
+            tokens as u64,
+        ])
+    }
+
+    pub(super) fn gemm(
+        &mut self,
+        projection: Projection,
+        cut: Cut,
+        input: Operand,
+        output: Operand,
+    ) -> Result<()> {
+        let (matrix, (width, stages, _)) =
+            (projection.matrix, TILES[usize::from(cut.tactic.entry)]);
+        let columns = padded(matrix.columns);
+        let arguments =
+            self.arguments().wide(matrix.fields).wide(input).wide(output).wide(self.lists()?);
+        let counter = self.space(Space::TilesTaken, TILE_COUNTERS * 4)?
+            + (self.launches.len() % TILE_COUNTERS * 4) as u64;
+        let (arguments, stage_rows) = (
+            arguments.wide([counter]),
+            self.rows(projection).next_multiple_of(64).min(OPERAND_ROWS),
+        );
+        let arguments = arguments
+            .int(matrix.depth)
+            .int(columns)
+            .int(cut.parts)
+            .int(projection.by_reads.into())
+            .int(cut.tactic.band.into())
+            .int(stage_rows)
+            .int(self.warms_up(projection).into());
+
+        let rows = self.rows(projection) * self.fan_out(projection);
+        let row_tiles = if projection.routed { rows } else { rows.div_ceil(OPERAND_ROWS) };
+        let column_tiles =
+            columns.div_ceil(if projection.sink == Sink::Gate { width / 2 } else { width });
+        let blocks = self.setting.multiprocessors.min(row_tiles * column_tiles * cut.parts);
+        let grid = Grid {
+            blocks,
+            threads: GEMM_THREADS,
+            shared_bytes: aligned(stages * (stage_rows + width) * LINE),
+            spread: true,
+        };
+        let kernel = (Module::Gemm(projection.product()), cut.tactic.entry.into());
+        self.push(kernel, grid, arguments, self.product_work(projection));
+        Ok(())
+    }
+}
