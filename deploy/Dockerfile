@@ -10,10 +10,10 @@ WORKDIR /src
 COPY . .
 RUN cargo build --release --locked --package baton
 
-# Kernels are compiled at start, so NVRTC is all of CUDA that the image holds. The container
-# runtime brings the driver.
-FROM python:3.11-slim-bookworm AS nvrtc
-RUN pip install --no-cache-dir --target /nvrtc nvidia-cuda-nvrtc==13.0.88
+# All of CUDA that the image holds: NVRTC compiles the kernels at start, and NCCL joins GPUs that
+# cannot write to each other. The container runtime brings the driver.
+FROM python:3.11-slim-bookworm AS cuda
+RUN pip install --no-cache-dir --target /cuda nvidia-cuda-nvrtc==13.0.88 nvidia-nccl-cu13==2.28.9
 
 FROM debian:bookworm-slim
 RUN apt-get update \
@@ -21,7 +21,8 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --create-home --uid 10001 baton \
     && install --directory --owner baton /home/baton/.cache
-COPY --from=nvrtc /nvrtc/nvidia/cu13/lib/libnvrtc.so.13 /nvrtc/nvidia/cu13/lib/libnvrtc-builtins.so.13.0 /usr/local/lib/
+COPY --from=cuda /cuda/nvidia/cu13/lib/libnvrtc.so.13 /cuda/nvidia/cu13/lib/libnvrtc-builtins.so.13.0 /usr/local/lib/
+COPY --from=cuda /cuda/nvidia/nccl/lib/libnccl.so.2 /usr/local/lib/
 RUN ldconfig
 COPY --from=build /src/target/release/baton /usr/local/bin/baton
 USER 10001
