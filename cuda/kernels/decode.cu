@@ -203,9 +203,12 @@ KERNEL __launch_bounds__(THREADS) decode(ARGUMENTS a) {
         __syncthreads();
         if (refills) fetch(page + a.stages, next, ring.slot);
     }
-    // Memory is about to fall idle. Of the next layer's pages, the ring will take the first in good time.
-    if (int page = a.stages + threadIdx.x; threadIdx.x < a.pages_ahead && a.stages + a.pages_ahead < split.pages)
+    // Memory is about to fall idle, so L2 is asked for some of the next layer's pages. They are spread
+    // through those that the ring will not hold at first, so that memory is kept busy between them.
+    if (int later = split.pages - a.stages; threadIdx.x < a.pages_ahead && later > a.pages_ahead) {
+        int page = a.stages + (2 * threadIdx.x + 1) * later / (2 * a.pages_ahead);
         prefetch(a.next_cache + page_offset(pages[page], kv_head) / SHRINK, STAGE);
+    }
     store(a, shared, attention, split, kv_head, holds_token && split.first_key == 0);
     if (a.beside_prefill && blockIdx.x == 0) a.await_inputs();
 }

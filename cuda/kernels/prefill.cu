@@ -102,33 +102,32 @@ DEVICE void prepare_queries(const Arguments& a, const Shared& shared, const Tile
             *(uint4*)(own_queries(warpgroup) + key_offset(row % 64, piece(j))) = y.to_bf16();
         }
     }
-    show_to_products();
+    fence_before_barrier();
     asm volatile("bar.sync %0, 128;" ::"r"(1 + warpgroup) : "memory");
 }
 
 // The running softmax of a thread's two rows.
 struct Softmax {
-    float reference[2] = {MINUS_INFINITY, MINUS_INFINITY}, total[2] = {}, correction[2];
+    float reference[2] = {MINUS_INFINITY, MINUS_INFINITY}, total[2] = {};
 
     // Turns scores into weights. A row sees the first `visible + 1` keys, counted from the thread's first.
-    DEVICE void weigh(float (&scores)[KEYS / 2], bool masked, int visible_0, int visible_1) {
-        if (masked)
-            UNROLL for (int i = 0; i < KEYS / 2; i++)
-                if (i / 4 * 8 + i % 2 > (i / 2 % 2 ? visible_1 : visible_0)) scores[i] = MINUS_INFINITY;
-        UNROLL for (int h = 0; h < 2; h++) {
-            float most[2] = {scores[2 * h], scores[2 * h + 1]}, sum[2] = {};
-            UNROLL for (int i = 2; i < KEYS / 4; i++) most[i % 2] = fmaxf(most[i % 2], scores[i / 2 * 4 + 2 * h + i % 2]);
-            float best = max_over<4>(fmaxf(most[0], most[1])) * EXPONENT;
-            float next = best > reference[h] + HEADROOM ? best : reference[h];
-            correction[h] = power_of_two(reference[h] - next);
-            reference[h] = next;
-            UNROLL for (int i = 0; i < KEYS / 4; i++) {
-                float& score = scores[i / 2 * 4 + 2 * h + i % 2];
-                score = power_of_two(fmaf(score, EXPONENT, -next));
-                sum[i % 2] += score;
-            }
-            total[h] = total[h] * correction[h] + sum[0] + sum[1];
+    DEVICE void weigh(float (&scores)[KEYS / 2], float (&sum)[HEAD_DIM / 2], bool masked, int visible_0, int visible_1) {
+        float most[4] = {MINUS_INFINITY, MINUS_INFINITY, MINUS_INFINITY, MINUS_INFINITY}, added[4] = {};
+        UNROLL for (int i = 0; i < KEYS / 2; i++) {
+            if (masked && i / 4 * 8 + i % 2 > (i / 2 % 2 ? visible_1 : visible_0)) scores[i] = MINUS_INFINITY;
+            most[i % 4] = fmaxf(most[i % 4], scores[i]);
         }
+        float best[2] = {fmaxf(most[0], most[1]) * EXPONENT, fmaxf(most[2], most[3]) * EXPONENT};
+        // It runs at most once. As an `if`, its instructions would be issued even when it does not.
+        while (__any_sync(ALL_LANES, best[0] > reference[0] + HEADROOM || best[1] > reference[1] + HEADROOM)) {
+            UNROLL for (int h = 0; h < 2; h++) {
+                float next = fmaxf(reference[h], max_over<4>(best[h])), correction = power_of_two(reference[h] - next);
+                reference[h] = next, total[h] *= correction;
+                UNROLL for (int i = 0; i < HEAD_DIM / 4; i++) sum[i / 2 * 4 + 2 * h + i % 2] *= correction;
+            }
+        }
+        UNROLL for (int i = 0; i < KEYS / 2; i++) added[i % 4] += scores[i] = power_of_two(fmaf(scores[i], EXPONENT, -reference[i / 2 % 2]));
+        total[0] += added[0] + added[1], total[1] += added[2] + added[3];
     }
 };
 
@@ -177,11 +176,9 @@ DEVICE void attend(const Arguments& a, Shared& shared, int warpgroup) {
                     multiply<false>(scores, queries + ((k / 4 * BLOCK + k % 4 * 32) >> 4), describe(keys) + ((k / 4 * SLAB + k % 4 * 32) >> 4), k);
             });
             int first = block * KEYS + threadIdx.x % 4 * 2;
-            softmax.weigh(scores, masked, position(tile, product_row()) - first, position(tile, product_row() + 8) - first);
+            softmax.weigh(scores, sum, masked, position(tile, product_row()) - first, position(tile, product_row() + 8) - first);
             u32 weights[KEYS / 16][4];
             UNROLL for (int i = 0; i < KEYS / 4; i++) weights[i / 4][i % 4] = pack_bf16(scores[2 * i], scores[2 * i + 1]);
-            if (__any_sync(ALL_LANES, softmax.correction[0] != 1 || softmax.correction[1] != 1))
-                UNROLL for (int i = 0; i < HEAD_DIM / 2; i++) sum[i] *= softmax.correction[i / 2 % 2];
             use_stage(sum, [&](u32 values) {
                 UNROLL for (int k = 0; k < KEYS / 16; k++) multiply(sum, weights[k], describe(values, SLAB) + (k * 16 * LINE >> 4));
             });

@@ -10,8 +10,12 @@ DEVICE u64 describe(u32 address, u32 next_block = 16) {
     return SWIZZLE_128 | EIGHT_LINES | (next_block >> 4) << 16 | (address & 0x3ffff) >> 4;
 }
 
-// Lets products read shared memory that threads, and not bulk copies, have written.
-DEVICE void show_to_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Products may read what threads, and not bulk copies, wrote to shared memory only past a fence: the
+// writers' before a barrier, or the readers' after it.
+DEVICE void fence_before_barrier() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+DEVICE void fence_after_barrier() {
+    asm volatile("fence.proxy.async::generic.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
+}
 
 DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

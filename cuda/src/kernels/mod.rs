@@ -43,6 +43,13 @@ pub struct Product {
     pub sink: Sink,
 }
 
+impl Product {
+    /// `gemm` decides at run time whether to add or to store.
+    pub fn as_gemm(self) -> Self {
+        Self { sink: if self.sink == Sink::Add { Sink::Bf16 } else { self.sink }, ..self }
+    }
+}
+
 /// One compilation. It holds every entry point that a size of step may need, so that warming up a
 /// few sizes leaves nothing to compile.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -185,10 +192,7 @@ pub fn compile_all(config: &Config) -> Result<()> {
         for fp8 in [false, true] {
             let product = Product { fp8, routed, sink };
             modules.push(Gemv { product, channels: config.hidden, columns: config.hidden });
-            modules.push(Gemm(Product {
-                sink: if sink == Sink::Add { Sink::Bf16 } else { sink },
-                ..product
-            }));
+            modules.push(Gemm(product.as_gemm()));
         }
     }
     let modules: HashSet<_> = modules.into_iter().collect();

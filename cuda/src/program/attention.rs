@@ -15,6 +15,8 @@ use crate::workspace::{Space, layer_page_bytes};
 const OPERATIONS_A_BYTE: f64 = 220.0;
 /// The shared memory of a `decode` block: its stages, and a page to widen FP8 into. Two fit together.
 const DECODE_SHARED: usize = 96 << 10;
+/// What such a block asks of the next layer's cache in a step of few tokens.
+const PREFETCHED: usize = 128 << 10;
 
 /// One layer's attention.
 #[derive(Clone, Copy)]
@@ -146,7 +148,7 @@ impl Program {
             .wide([next_cache]);
         let arguments = arguments
             .int(stages)
-            .int(if looks_ahead { stages } else { 0 })
+            .int(if looks_ahead { PREFETCHED / stage } else { 0 })
             .int((self.sizes.tiles > 0).into());
         let grid = Grid {
             shared_bytes: aligned(DECODE_SHARED),

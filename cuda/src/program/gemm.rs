@@ -110,6 +110,7 @@ impl Program {
             .int(columns)
             .int(cut.parts)
             .int(projection.by_reads.into())
+            .int((projection.sink == Sink::Add).into())
             .int(cut.tactic.band.into())
             .int(stage_rows)
             .int(self.warms_up(projection).into());
@@ -125,7 +126,7 @@ impl Program {
             shared_bytes: aligned(stages * (stage_rows + width) * LINE),
             spread: true,
         };
-        let kernel = (Module::Gemm(projection.product()), cut.tactic.entry.into());
+        let kernel = (Module::Gemm(projection.product().as_gemm()), cut.tactic.entry.into());
         self.push(kernel, grid, arguments, self.product_work(projection));
         Ok(())
     }

@@ -63,6 +63,8 @@ fn compare(block: Block, all: &[Shapes], steps: &[Vec<Slice>]) {
         let tolerance = match shapes {
             Shapes { fp8_cache: true, .. } => 0.12,
             Shapes { dtype: Dtype::Fp8, .. } => 0.045,
+            // Without head norms, rounding queries and keys shows through the softmax.
+            Shapes { head_norms: false, .. } if matches!(block, Block::Attention) => 0.04,
             _ => 0.025,
         };
         let (mut cpu, mut gpu) = rigs(&shapes);
