@@ -9,7 +9,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     files.retain(|file| file.extension().is_some_and(|extension| extension == "proto"));
     files.sort();
     let definitions = protox::compile(&files, ["."])?;
-    tonic_prost_build::configure().include_file("packages.rs").compile_fds(definitions)?;
+    let builder = tonic_prost_build::configure().bytes(".baton.v1.cluster.Piece");
+    builder.include_file("packages.rs").compile_fds(definitions)?;
 
     let public = files.iter().filter(|file| file.ends_with("inference.proto"));
     let mut compiler = protox::Compiler::new(["."])?;

@@ -1,5 +1,7 @@
 //! Between the model's types and their twins on the wire.
 
+use std::ops::Range;
+
 use crate::v1::cluster;
 use baton_model as model;
 
@@ -47,6 +49,27 @@ impl From<model::Profile> for cluster::Profile {
             preferred: Some(profile.preferred.into()),
             strategies: profile.strategies.iter().map(ToString::to_string).collect(),
             max_context: profile.max_context,
+        }
+    }
+}
+
+impl From<Range<usize>> for cluster::Heads {
+    fn from(heads: Range<usize>) -> Self {
+        Self { start: heads.start as u32, end: heads.end as u32 }
+    }
+}
+
+impl From<cluster::Heads> for Range<usize> {
+    fn from(heads: cluster::Heads) -> Self {
+        heads.start as usize..heads.end as usize
+    }
+}
+
+impl From<model::Span<'_>> for cluster::Span {
+    fn from(span: model::Span) -> Self {
+        Self {
+            pages: span.pages.iter().map(|page| page.0).collect(),
+            heads: Some(span.heads.into()),
         }
     }
 }

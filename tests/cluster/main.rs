@@ -11,10 +11,14 @@ mod faults;
 mod golden;
 mod gpu;
 mod gpu_groups;
+mod gpu_handoff;
 mod groups;
+mod handoff;
+mod handoff_faults;
 mod invariance;
 mod lifecycle;
 mod plan;
+mod saturation;
 
 use baton_tests::random_ids;
 use serde_json::{Value, json};

@@ -2,9 +2,11 @@
 
 use std::process::Command;
 
+use baton_proto::v1::GenerateResponse;
 use baton_proto::v1::inference_client::InferenceClient;
 use serde_json::Value;
 use tokio::runtime::Runtime;
+use tonic::Streaming;
 use tonic::transport::{Channel, Endpoint};
 
 use crate::process::{Process, Signal, baton, signal};
@@ -86,6 +88,17 @@ impl Cluster {
         self.try_ask(via, body).unwrap()
     }
 
+    /// Sends a request by gRPC, and leaves its reply unread. Dropping that cancels it.
+    pub fn begin(&self, body: &Value) -> Streaming<GenerateResponse> {
+        let call = self.runtime.block_on(self.inference().generate(grpc::generate_request(body)));
+        call.unwrap().into_inner()
+    }
+
+    /// The next message of such a reply.
+    pub fn next(&self, reply: &mut Streaming<GenerateResponse>) -> Option<GenerateResponse> {
+        self.runtime.block_on(reply.message()).unwrap()
+    }
+
     /// Asks for each in turn, so that none shares a step.
     pub fn ask_alone(&self, via: Via, bodies: &[Value]) -> Vec<Reply> {
         bodies.iter().map(|body| self.ask(via, body)).collect()
@@ -126,6 +139,45 @@ impl Cluster {
     /// One number from each of the workers.
     pub fn each(&self, field: &str) -> Vec<u32> {
         self.workers().iter().map(|worker| worker[field].as_u64().unwrap() as u32).collect()
+    }
+
+    /// One of the counts of hand-offs.
+    pub fn handoffs(&self, count: &str) -> u64 {
+        self.get("/v1/cluster").1["handoffs"][count].as_u64().unwrap()
+    }
+
+    /// The `links` of `GET /v1/cluster`.
+    pub fn links(&self) -> Vec<Value> {
+        self.get("/v1/cluster").1["links"].as_array().unwrap().clone()
+    }
+
+    /// Waits until exactly so many links are up.
+    #[track_caller]
+    pub fn until_linked(&self, count: usize) {
+        eventually(&format!("{count} links are up"), || {
+            let up = self.links().into_iter().filter(|link| link["transport"].is_string());
+            (up.count() == count).then_some(())
+        });
+    }
+
+    /// One number from each worker of a role, by group and rank.
+    pub fn each_of(&self, role: &str, field: &str) -> Vec<u32> {
+        let number = |worker: &Value, field| worker[field].as_u64().unwrap() as u32;
+        let mut workers = self.workers();
+        workers.sort_by_key(|worker| (number(worker, "group"), number(worker, "rank")));
+        workers
+            .iter()
+            .filter(|worker| worker["role"] == role)
+            .map(|worker| number(worker, field))
+            .collect()
+    }
+
+    /// Waits until those numbers are as wanted.
+    #[track_caller]
+    pub fn until_each(&self, role: &str, field: &str, wanted: &[u32]) {
+        eventually(&format!("{role} has {field} of {wanted:?}"), || {
+            (self.each_of(role, field) == wanted).then_some(())
+        });
     }
 
     /// Requests that are queued or on a worker.

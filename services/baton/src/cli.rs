@@ -1,10 +1,12 @@
 //! The command line. Every option has a `BATON_*` variable, which the option overrides.
 
-use baton_coordinator::{Layout, Settings};
-use baton_model::{Parallelism, Strategy};
+mod cluster;
+
+use baton_model::Role;
 use clap::{Args, Parser, Subcommand, value_parser};
 
 use crate::device::{Choice, KvCache};
+pub use cluster::{Cluster, Group};
 
 const DEFAULT_MODEL: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
 pub const DEFAULT_HTTP: &str = "127.0.0.1:8000";
@@ -60,6 +62,12 @@ pub struct Up {
     /// Copies of the model, each in a group of workers [default: as many as there are GPUs for, or 1]
     #[arg(long, env = "BATON_GROUPS", value_name = "N", value_parser = value_parser!(u32).range(1..=1024))]
     pub groups: Option<u32>,
+    /// Or groups that only compute prompts [default: 1 if there are generation groups]
+    #[arg(long, env = "BATON_PREFILL", value_name = "N", value_parser = value_parser!(u32).range(0..=1024), conflicts_with = "groups")]
+    pub prefill: Option<u32>,
+    /// And groups that generate from them [default: 1 if there are prefill groups]
+    #[arg(long, env = "BATON_GENERATION", value_name = "N", value_parser = value_parser!(u32).range(1..=1024), conflicts_with = "groups")]
+    pub generation: Option<u32>,
     #[command(flatten)]
     pub cluster: Cluster,
     /// Where workers join
@@ -76,80 +84,6 @@ pub struct Coordinator {
     pub internal: String,
 }
 
-/// A model, and how one group holds it.
-#[derive(Args)]
-pub struct Group {
-    /// A name on the Hugging Face hub, or a folder
-    #[arg(env = "BATON_MODEL", default_value = DEFAULT_MODEL)]
-    pub model: String,
-    /// Ranks in a group, each with its own requests and its share of the experts [default: 1]
-    #[arg(long, env = "BATON_RANKS", value_name = "N", value_parser = value_parser!(u32).range(1..=256))]
-    pub ranks: Option<u32>,
-    /// Or ranks in a group that splits heads and experts, and runs every request on all of them
-    #[arg(long, env = "BATON_TENSOR_PARALLEL", value_name = "N", value_parser = value_parser!(u32).range(1..=256), conflicts_with = "ranks")]
-    pub tensor_parallel: Option<u32>,
-    /// How ranks exchange tokens: one-sided, nccl-send-recv, nccl-all-gather or sockets [default: the first that works]
-    #[arg(long, env = "BATON_STRATEGY", value_name = "NAME")]
-    pub strategy: Option<Strategy>,
-    /// Sequences that a worker runs at once [default: what suits its device]
-    #[arg(long, env = "BATON_MAX_SEQUENCES", value_name = "N", value_parser = value_parser!(u32).range(1..))]
-    pub max_sequences: Option<u32>,
-    /// Tokens in a worker's KV cache [default: what suits its device]
-    #[arg(long, env = "BATON_CACHE_TOKENS", value_name = "N", value_parser = value_parser!(u32).range(1..))]
-    pub cache_tokens: Option<u32>,
-    /// Tokens in a prompt and its reply together [default: the model's, if the cache holds it]
-    #[arg(long, env = "BATON_MAX_CONTEXT", value_name = "N", value_parser = value_parser!(u32).range(2..))]
-    pub max_context: Option<u32>,
-}
-
-impl Group {
-    pub fn layout(&self) -> Layout {
-        match self.tensor_parallel {
-            Some(ranks) => Layout { ranks, parallelism: Parallelism::Tensor },
-            None => Layout { ranks: self.ranks.unwrap_or(1), parallelism: Parallelism::Data },
-        }
-    }
-
-    /// A coordinator's settings, as far as these options give them.
-    pub fn settings(&self) -> Settings {
-        Settings {
-            layout: self.layout(),
-            strategy: self.strategy,
-            max_sequences: self.max_sequences,
-            cache_tokens: self.cache_tokens,
-            max_context: self.max_context,
-            ..Settings::default()
-        }
-    }
-}
-
-#[derive(Args)]
-pub struct Cluster {
-    #[command(flatten)]
-    pub group: Group,
-    /// What requests call the model [default: MODEL]
-    #[arg(long, env = "BATON_SERVED_NAME", value_name = "NAME")]
-    pub served_name: Option<String>,
-    /// The longest that a prompt waits to start together with those of other ranks
-    #[arg(long, env = "BATON_PREFILL_HOLD_MS", value_name = "MS", default_value_t = Settings::default().prefill_hold.as_millis() as u32)]
-    pub prefill_hold_ms: u32,
-    /// The longest that a rank may take over one stage of warmup
-    #[arg(long, env = "BATON_WARMUP_TIMEOUT", value_name = "SECONDS", default_value_t = Settings::default().warmup_timeout.as_secs() as u32, value_parser = value_parser!(u32).range(1..))]
-    pub warmup_timeout: u32,
-    /// Requests that may wait while every worker is full
-    #[arg(long, env = "BATON_MAX_QUEUE", value_name = "N", default_value_t = Settings::default().queue)]
-    pub max_queue: usize,
-    /// Where to serve the OpenAI API; port 0 takes a free one
-    #[arg(long, env = "BATON_HTTP", value_name = "ADDR", default_value = DEFAULT_HTTP)]
-    pub http: String,
-    /// Where to serve gRPC; port 0 takes a free one
-    #[arg(long, env = "BATON_GRPC", value_name = "ADDR", default_value = DEFAULT_GRPC)]
-    pub grpc: String,
-    /// What workers must present; needed unless --internal is on loopback
-    #[arg(long, env = "BATON_SECRET", hide_env_values = true)]
-    pub secret: Option<String>,
-}
-
 #[derive(Args)]
 pub struct Worker {
     /// The coordinator's --internal address
@@ -158,16 +92,16 @@ pub struct Worker {
     /// The coordinator's --secret
     #[arg(long, env = "BATON_SECRET", hide_env_values = true)]
     pub secret: Option<String>,
-    /// What its group does
+    /// What its group does: prefill, generation or both
     #[arg(long, env = "BATON_ROLE", default_value = "both")]
-    pub role: String,
-    /// Its group
+    pub role: Role,
+    /// Its group, among those of its role
     #[arg(long, env = "BATON_GROUP", value_name = "G", default_value_t = 0)]
     pub group: u32,
     /// Its place in the group
     #[arg(long, env = "BATON_RANK", value_name = "I", default_value_t = 0)]
     pub rank: u32,
-    /// Where the other ranks of its group reach it, as HOST or HOST:PORT; beyond loopback it needs --secret
+    /// Where other workers reach it, as HOST or HOST:PORT; beyond loopback it needs --secret
     #[arg(long, env = "BATON_ADVERTISE", value_name = "ADDR", default_value = "127.0.0.1")]
     pub advertise: String,
     /// Where the model runs

@@ -3,11 +3,11 @@
 use std::fmt;
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::time::Duration;
 
 use anyhow::{Context, Error, Result, anyhow};
 use baton_coordinator::{Coordinator, Settings, Status};
 use baton_gateway::{Model, StartError};
+use baton_model::Role;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio::task::{JoinHandle, spawn_blocking};
@@ -18,11 +18,13 @@ use crate::source::{Part, Source};
 pub async fn run(options: cli::Coordinator) -> Result<()> {
     let ports = Ports::bind(&options.cluster, &options.internal).await?;
     let addresses = ports.addresses;
-    let fetched = Fetched::new(&options.cluster, Part::Text).await?;
+    let fetched = Fetched::new(&options.cluster, Role::Generation, Part::Text).await?;
     let mut front = Front::start(&options.cluster, ports, fetched).await?;
     let (model, internal) = (front.status().borrow().model.clone(), addresses.internal);
     println!("Waiting for workers\n  Model     {model}\n{addresses}\n");
-    println!("Start each with `baton worker --coordinator {internal} --group G --rank I`.");
+    println!(
+        "Start each with `baton worker --coordinator {internal} --role R --group G --rank I`."
+    );
     Err(front.failed().await)
 }
 
@@ -75,9 +77,10 @@ pub struct Fetched {
 }
 
 impl Fetched {
-    pub async fn new(options: &Cluster, part: Part) -> Result<Self> {
+    /// A model that groups of this `role` cannot split is refused before its weights are fetched.
+    pub async fn new(options: &Cluster, role: Role, part: Part) -> Result<Self> {
         let (source, shard) =
-            (Source::parse(&options.group.model)?, options.group.layout().shard(0));
+            (Source::parse(&options.group.model)?, options.settings().layout_of(role).shard(0));
         spawn_blocking(move || Ok(Self { folder: source.fetch(part, shard)?, source })).await?
     }
 }
@@ -93,15 +96,8 @@ impl Front {
     pub async fn start(options: &Cluster, ports: Ports, model: Fetched) -> Result<Self> {
         let Fetched { source, folder } = model;
         let name = options.served_name.as_ref().unwrap_or(&options.group.model).clone();
-        let settings = Settings {
-            model: name.clone(),
-            source: source.name().into(),
-            prefill_hold: Duration::from_millis(options.prefill_hold_ms.into()),
-            warmup_timeout: Duration::from_secs(options.warmup_timeout.into()),
-            queue: options.max_queue,
-            secret: options.secret.clone(),
-            ..options.group.settings()
-        };
+        let settings =
+            Settings { model: name.clone(), source: source.name().into(), ..options.settings() };
         // First, so that workers load their weights while the tokenizer is built.
         let coordinator = Coordinator::start(settings, ports.internal)?;
         let model = spawn_blocking(move || Model::load(&folder, name)).await??;

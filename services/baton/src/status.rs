@@ -4,7 +4,7 @@ use std::io::Write;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use baton_coordinator::{Progress, Status, WorkerState, WorkerStatus};
+use baton_coordinator::{Handoffs, LinkStatus, Progress, Status, WorkerState, WorkerStatus};
 
 use crate::cli;
 
@@ -31,7 +31,7 @@ pub fn run(options: &cli::Status) -> Result<()> {
 }
 
 fn print(status: &Status, out: &mut impl Write) -> std::io::Result<()> {
-    let Status { model, serving, queued, workers, .. } = status;
+    let Status { model, serving, queued, workers, handoffs, links, .. } = status;
     match serving {
         Some(serving) => {
             writeln!(out, "{model}: serving up to {} tokens, {queued} queued", serving.context)?
@@ -51,7 +51,26 @@ fn print(status: &Status, out: &mut impl Write) -> std::io::Result<()> {
             writeln!(out, "worker {} failed: {error}", worker.id)?;
         }
     }
-    Ok(())
+    if !links.is_empty() {
+        let Handoffs { waiting, done, retries, recomputes } = handoffs;
+        writeln!(
+            out,
+            "hand-offs: {done} done, {waiting} waiting, {retries} retries, {recomputes} recomputed"
+        )?;
+    }
+    links.iter().try_for_each(|link| {
+        writeln!(out, "worker {} to {}: {}", link.from, link.to, describe(link))
+    })
+}
+
+fn describe(link: &LinkStatus) -> String {
+    let (megabytes, rate) =
+        (link.bytes as f64 / 1e6, link.bytes as f64 / link.copy_micros.max(1) as f64 / 1e3);
+    match (&link.transport, &link.error) {
+        (Some(transport), _) => format!("{transport}, {megabytes:.1} MB at {rate:.2} GB/s"),
+        (None, Some(error)) => error.clone(),
+        (None, None) => "pairing".into(),
+    }
 }
 
 fn row(worker: &WorkerStatus) -> [String; HEADINGS.len()] {

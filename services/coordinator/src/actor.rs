@@ -8,7 +8,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, timeout_at};
 
 use crate::cluster::{Action, Cluster, RequestId, WorkerId};
-use crate::{Event, Handle, Job, Refusal, Serving, Settings, Status};
+use crate::{Event, Handle, Job, Refusal, Serving, Settings, Status, Timing};
 
 const MAILBOX: usize = 1024;
 
@@ -18,7 +18,7 @@ const OTHER_EVENTS: usize = 3;
 /// The way to a worker. An error dismisses it.
 pub type Orders = mpsc::Sender<Result<Order, tonic::Status>>;
 
-type Accepted = (RequestId, mpsc::Receiver<Event>);
+type Accepted = (RequestId, mpsc::Receiver<Event>, watch::Receiver<Timing>);
 
 pub enum Command {
     Submit(Job, oneshot::Sender<Result<Accepted, Refusal>>),
@@ -32,7 +32,7 @@ pub struct Actor {
     cluster: Cluster,
     mailbox: mpsc::Receiver<Command>,
     workers: HashMap<WorkerId, Orders>,
-    readers: HashMap<RequestId, mpsc::Sender<Event>>,
+    readers: HashMap<RequestId, (mpsc::Sender<Event>, watch::Sender<Timing>)>,
     serving: watch::Sender<Option<Serving>>,
     status: watch::Sender<Status>,
 }
@@ -74,10 +74,11 @@ impl Actor {
             Command::Submit(job, reply) => {
                 let answer = self.cluster.submit(job).map(|(id, max_tokens)| {
                     let (reader, events) = mpsc::channel(max_tokens as usize + OTHER_EVENTS);
-                    self.readers.insert(id, reader);
-                    (id, events)
+                    let (timer, timing) = watch::channel(Timing::default());
+                    self.readers.insert(id, (reader, timer));
+                    (id, events, timing)
                 });
-                if let Err(Ok((id, _))) = reply.send(answer) {
+                if let Err(Ok((id, ..))) = reply.send(answer) {
                     self.cancel(id);
                 }
             }
@@ -94,6 +95,11 @@ impl Actor {
     /// Carries out the cluster's actions, and says whether one that failed has changed the cluster.
     fn act(&mut self) -> bool {
         let mut changed = false;
+        for (id, timing) in self.cluster.take_timings() {
+            if let Some((_, timer)) = self.readers.get(&id) {
+                timer.send_replace(timing);
+            }
+        }
         for action in self.cluster.take_actions() {
             match action {
                 Action::Order(id, kind) => {
@@ -109,7 +115,7 @@ impl Actor {
                     let _ = orders.try_send(Err(tonic::Status::failed_precondition(reason)));
                 }
                 Action::Event(id, event) => {
-                    let Some(reader) = self.readers.get(&id) else { continue };
+                    let Some((reader, _)) = self.readers.get(&id) else { continue };
                     let last = matches!(event, Event::End(_));
                     if reader.try_send(event).is_err() {
                         self.cancel(id);

@@ -7,7 +7,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio_stream::Stream;
 
 use crate::actor::Command;
-use crate::{Event, Failure, Job, Refusal, Serving, Status};
+use crate::{Event, Failure, Job, Refusal, Serving, Status, Timing};
 
 /// Submits jobs and watches the cluster. Cheap to clone.
 #[derive(Clone, Debug)]
@@ -22,8 +22,8 @@ impl Handle {
     pub async fn submit(&self, job: Job) -> Result<Events, Refusal> {
         let (reply, answer) = oneshot::channel();
         self.mailbox.send(Command::Submit(job, reply)).await.map_err(|_| Refusal::NotReady)?;
-        let (id, events) = answer.await.map_err(|_| Refusal::NotReady)??;
-        Ok(Events { id, events, mailbox: self.mailbox.clone(), ended: false })
+        let (id, events, timing) = answer.await.map_err(|_| Refusal::NotReady)??;
+        Ok(Events { id, events, timing, mailbox: self.mailbox.clone(), ended: false })
     }
 
     /// Set while requests can be served. Changes only as workers come and go.
@@ -44,8 +44,16 @@ impl Handle {
 pub struct Events {
     id: u64,
     events: mpsc::Receiver<Event>,
+    timing: watch::Receiver<Timing>,
     mailbox: mpsc::Sender<Command>,
     ended: bool,
+}
+
+impl Events {
+    /// Where the job's time has gone, at least up to the last event taken.
+    pub fn timing(&self) -> Timing {
+        *self.timing.borrow()
+    }
 }
 
 impl Stream for Events {

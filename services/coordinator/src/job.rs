@@ -1,5 +1,7 @@
 //! A request in tokens, and all that can come of it.
 
+use std::time::Duration;
+
 use baton_model::{Picked, Sampling};
 
 /// One sequence to generate. The caller has checked its ids against the vocabulary.
@@ -66,6 +68,21 @@ pub enum Event {
     Token(Picked),
     /// The last event.
     End(Result<Finish, Failure>),
+}
+
+/// Where a job's time went, apart from generation. The parts do not overlap.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Timing {
+    /// Until a worker started on the prompt.
+    pub queue: Duration,
+    /// From then to the first token.
+    pub prefill: Duration,
+    /// What was left of the transfer after that.
+    pub transfer: Duration,
+    /// Waiting, after the first token, for room on the generation side.
+    pub retry: Duration,
+    /// Times that the generation side had no room.
+    pub retries: u32,
 }
 
 /// Why a job ended well.

@@ -1,4 +1,4 @@
-//! Membership, memory planning, warmup and placement.
+//! Membership, memory planning, warmup, placement and hand-offs.
 //!
 //! Every decision is made in `cluster`, a state machine with no I/O. `actor` is the task that owns
 //! it, `service` the port that workers join, and [`Handle`] the way in for the gateway.
@@ -13,14 +13,14 @@ mod status;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use baton_model::{Parallelism, Shard, Strategy};
+use baton_model::{Parallelism, Role, Shard, Strategy, Transport};
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
 pub use cluster::{Plan, Planner};
 pub use handle::{Events, Handle};
-pub use job::{Event, Failure, Finish, Job, Refusal};
-pub use status::{Progress, Serving, Status, WorkerState, WorkerStatus};
+pub use job::{Event, Failure, Finish, Job, Refusal, Timing};
+pub use status::{Handoffs, LinkStatus, Progress, Serving, Status, WorkerState, WorkerStatus};
 
 /// What a coordinator is told. A limit left unset is the one that each worker's device prefers.
 #[derive(Clone)]
@@ -31,6 +31,16 @@ pub struct Settings {
     pub source: String,
     /// How each group splits the model.
     pub layout: Layout,
+    /// The same for prefill groups, if they differ.
+    pub prefill_layout: Option<Layout>,
+    /// The same for generation groups, if they differ.
+    pub generation_layout: Option<Layout>,
+    /// A generation worker prefills a prompt itself if it lacks at most so many of its tokens.
+    pub local_prefill_tokens: u32,
+    /// If set, the only transport that is tried.
+    pub transport: Option<Transport>,
+    /// The longest that a transfer may make no progress.
+    pub transfer_timeout: Duration,
     /// If set, the only strategy that is tried.
     pub strategy: Option<Strategy>,
     /// The longest that a prompt waits for others to start with.
@@ -55,6 +65,11 @@ impl Default for Settings {
             model: String::new(),
             source: String::new(),
             layout: Layout { ranks: 1, parallelism: Parallelism::Data },
+            prefill_layout: None,
+            generation_layout: None,
+            local_prefill_tokens: 256,
+            transport: None,
+            transfer_timeout: Duration::from_secs(10),
             strategy: None,
             prefill_hold: Duration::from_millis(100),
             warmup_timeout: Duration::from_mins(10),
@@ -63,6 +78,17 @@ impl Default for Settings {
             max_context: None,
             queue: 4096,
             secret: None,
+        }
+    }
+}
+
+impl Settings {
+    /// How the groups of a role split the model.
+    pub fn layout_of(&self, role: Role) -> Layout {
+        match role {
+            Role::Both => self.layout,
+            Role::Prefill => self.prefill_layout.unwrap_or(self.layout),
+            Role::Generation => self.generation_layout.unwrap_or(self.layout),
         }
     }
 }

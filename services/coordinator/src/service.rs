@@ -17,7 +17,7 @@ use tonic::{Request, Response, Status, Streaming};
 use crate::actor::{Command, Orders};
 use crate::cluster::WorkerId;
 
-/// Orders that may wait for a worker. It is owed at most a submit and a cancel for each row.
+/// Orders that may wait for a worker. It is owed only a few for each row.
 const ORDERS: usize = 1 << 17;
 
 /// How often a quiet worker is pinged, which finds one whose host has vanished.

@@ -22,6 +22,44 @@ pub struct Status {
     pub replays: u64,
     /// In order of joining. One that failed stays until another takes its place.
     pub workers: Vec<WorkerStatus>,
+    /// Requests on their way from prefill groups to generation groups.
+    pub handoffs: Handoffs,
+    /// From prefill workers to generation workers, while both their groups are ready.
+    pub links: Vec<LinkStatus>,
+}
+
+/// Counts of hand-offs, since the start unless they say otherwise.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Handoffs {
+    /// Those that now wait for room on the generation side.
+    pub waiting: usize,
+    /// Those whose pages all arrived.
+    pub done: u64,
+    /// Times that the generation side had no room for one.
+    pub retries: u64,
+    /// Those given up, whose prompts were computed again.
+    pub recomputes: u64,
+}
+
+/// One worker's way to another's pages. It is being set up if it has no transport and no error.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LinkStatus {
+    /// The prefill worker's id.
+    pub from: u32,
+    /// The generation worker's id.
+    pub to: u32,
+    /// What has been proved to work.
+    pub transport: Option<String>,
+    /// Why the two cannot pair.
+    pub error: Option<String>,
+    /// Pulls that succeeded. The rest are sums over these.
+    pub pulls: u64,
+    /// Bytes moved.
+    pub bytes: u64,
+    /// Microseconds in the copies themselves.
+    pub copy_micros: u64,
+    /// Microseconds in all, with the wait in line and the check of the lease.
+    pub pull_micros: u64,
 }
 
 /// One worker. Pages and rows are zero until its memory is planned.
@@ -29,11 +67,11 @@ pub struct Status {
 pub struct WorkerStatus {
     /// Never reused by this coordinator.
     pub id: u32,
-    /// Its group.
+    /// Its group, among those of its role.
     pub group: u32,
     /// Its place in the group.
     pub rank: u32,
-    /// `both`: it prefills and generates.
+    /// `prefill`, `generation` or `both`.
     pub role: String,
     /// How far it has come.
     pub state: WorkerState,

@@ -1,5 +1,7 @@
 //! A reply as both protocols see it: a series of deltas, which join to make the whole.
 
+use baton_coordinator::Timing;
+
 /// What a reply has gained.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Delta {
@@ -15,6 +17,8 @@ pub struct Delta {
     pub finish: Option<Finish>,
     /// The counts so far.
     pub usage: Usage,
+    /// Set on the last delta only.
+    pub timing: Option<Timing>,
 }
 
 /// A token's log-probability and the likeliest tokens in its place.
@@ -53,5 +57,12 @@ impl Delta {
         self.scores.extend(next.scores);
         self.finish = next.finish;
         self.usage = next.usage;
+        self.timing = next.timing;
     }
+}
+
+/// A timing's queue, prefill, transfer and retry, in milliseconds.
+pub fn milliseconds(timing: Timing) -> [f64; 4] {
+    let parts = [timing.queue, timing.prefill, timing.transfer, timing.retry];
+    parts.map(|part| part.as_micros() as f64 / 1e3)
 }

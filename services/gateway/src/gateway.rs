@@ -85,6 +85,7 @@ impl Stream for Generation {
         {
             transcript.apply(event);
             if transcript.ended() {
+                transcript.time(source.timing());
                 *events = None;
             }
         }

@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use baton_coordinator::{self as coordinator, Event};
+use baton_coordinator::{self as coordinator, Event, Timing};
 use baton_model::Picked;
 
 use crate::delta::{Delta, Finish, Score, Usage};
@@ -66,6 +66,13 @@ impl Transcript {
             Event::End(Ok(coordinator::Finish::Stop)) => self.end(Finish::Stop),
             Event::End(Ok(coordinator::Finish::Length)) => self.end(Finish::Length),
             Event::End(Err(failure)) => (self.failure, self.ended) = (Some(failure.into()), true),
+        }
+    }
+
+    /// Puts the job's timing on the delta that finished the reply, if one did.
+    pub fn time(&mut self, timing: Timing) {
+        if let Some(last) = self.deltas.back_mut().filter(|last| last.finish.is_some()) {
+            last.timing = Some(timing);
         }
     }
 

@@ -59,6 +59,9 @@ pub trait Engine: Send {
     /// Describes the device.
     fn profile(&self) -> Profile;
 
+    /// Bytes that are the same on every rank of one model, and that tell it from other models.
+    fn identity(&self) -> &[u8];
+
     /// Bytes that `limits` need, with the workspace of `strategy` and without pages.
     fn workspace_bytes(&self, limits: &Limits, strategy: Option<Strategy>) -> u64;
 

@@ -26,6 +26,12 @@ pub enum Point {
     /// `abort-at-step`: the rank ends each epoch in place of launching the step of that number,
     /// which its peers have been promised.
     AbortAtStep,
+    /// `stream-stalls`: no pages reach the rank by gRPC. This and the next two count pages.
+    StreamStalls,
+    /// `stream-cut`: the rank's gRPC stream ends after one page.
+    StreamCut,
+    /// `write-delayed`: pages that reach the rank by gRPC are written a second late.
+    WriteDelayed,
 }
 
 #[derive(Debug, PartialEq)]
@@ -56,6 +62,9 @@ fn parse(entry: &str) -> Option<Fault> {
         "peer-writes-dropped" => Point::PeerWritesDropped,
         "probe-error" => Point::ProbeError,
         "abort-at-step" => Point::AbortAtStep,
+        "stream-stalls" => Point::StreamStalls,
+        "stream-cut" => Point::StreamCut,
+        "write-delayed" => Point::WriteDelayed,
         _ => return None,
     };
     Some(Fault { point, rank: rank.parse().ok()?, from: from.parse().ok()? })

@@ -17,6 +17,41 @@ pub enum Parallelism {
     Tensor,
 }
 
+/// What a group does with a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Role {
+    /// All of it.
+    Both,
+    /// Computes the prompt and the first token, and lends out the pages.
+    Prefill,
+    /// Pulls those pages and goes on, or does it all.
+    Generation,
+}
+
+impl Role {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Both => "both",
+            Self::Prefill => "prefill",
+            Self::Generation => "generation",
+        }
+    }
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl FromStr for Role {
+    type Err = String;
+
+    fn from_str(name: &str) -> std::result::Result<Self, String> {
+        named(name, [Self::Both, Self::Prefill, Self::Generation], Self::name)
+    }
+}
+
 /// One rank's place in its group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Shard {

@@ -26,7 +26,7 @@ pub use checkpoint::{Checkpoint, read_json, weight_bytes};
 pub use config::{Config, Routing};
 pub use engine::{Engine, Limits, Profile, Shape};
 pub use error::{Error, Result};
-pub use group::{Parallelism, Peers, Shard, Strategy};
+pub use group::{Parallelism, Peers, Role, Shard, Strategy};
 pub use link::{Endpoint, Exchange, Link};
 pub use runner::load;
 pub use sampling::Sampling;

@@ -22,6 +22,7 @@ pub fn load<B: Backend + 'static>(
     Ok(Box::new(Runner {
         backend,
         network,
+        identity: checkpoint.identity.clone(),
         vocab,
         guard: None,
         depth,
@@ -34,6 +35,7 @@ pub fn load<B: Backend + 'static>(
 struct Runner<B: Backend> {
     backend: B,
     network: Loaded<B>,
+    identity: Vec<u8>,
     vocab: u32,
     /// Present once memory is reserved.
     guard: Option<Guard>,
@@ -58,6 +60,10 @@ impl<B: Backend> Runner<B> {
 impl<B: Backend> Engine for Runner<B> {
     fn profile(&self) -> Profile {
         self.backend.profile()
+    }
+
+    fn identity(&self) -> &[u8] {
+        &self.identity
     }
 
     fn workspace_bytes(&self, limits: &Limits, strategy: Option<Strategy>) -> u64 {

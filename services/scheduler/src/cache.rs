@@ -3,6 +3,7 @@
 
 use baton_model::Limits;
 
+use crate::loans::Loan;
 use crate::mapper::{IndexMapper, RowLease, Saturated};
 use crate::pages::{PageLease, Pool};
 use crate::sequence::Sequence;
@@ -17,6 +18,8 @@ pub struct Holding {
     pub pages: Vec<PageLease>,
     /// Leading pages that came from the prefix cache or have been offered to it.
     pub published: usize,
+    /// Present once another worker may read the pages.
+    pub loan: Option<Loan>,
 }
 
 pub struct Cache {
@@ -68,7 +71,7 @@ impl Cache {
             return Err(Saturated::Pages);
         }
         let pages = hits.iter().map(|&page| self.pool.share(page)).collect();
-        let mut holding = Holding { row, pages, published: hits.len() };
+        let mut holding = Holding { row, pages, published: hits.len(), loan: None };
         self.grow(&mut holding, sequence.known()).expect("the free pages were counted");
         Ok(holding)
     }

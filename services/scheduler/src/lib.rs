@@ -6,11 +6,13 @@
 
 mod batch;
 mod cache;
+mod loans;
 mod mapper;
 mod pages;
 mod request;
 mod scheduler;
 mod sequence;
 
+pub use loans::Loans;
 pub use request::{Ending, Output, Rejected, Request, RequestId};
 pub use scheduler::{Load, Scheduler};

@@ -1,6 +1,6 @@
 //! What goes into the scheduler and what comes out.
 
-use baton_model::{Picked, Sampling};
+use baton_model::{Page, Picked, Sampling};
 
 /// Chosen by the caller, and unique among live requests.
 pub type RequestId = u64;
@@ -22,6 +22,9 @@ pub struct Request {
     pub logprobs: Option<u8>,
     /// Likewise for each token of the prompt but the first.
     pub prompt_logprobs: Option<u8>,
+    /// Its pages are offered as they are computed. At `max_tokens` it does not end, but keeps them
+    /// until it is released.
+    pub hand_off: bool,
 }
 
 /// Why a request was not queued. It has no outputs.
@@ -43,7 +46,7 @@ pub enum Rejected {
     EmptyPrompt,
 }
 
-/// What happens to a request, in the order listed.
+/// What happens to a request.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Output {
     /// It has left the queue for the first time.
@@ -55,7 +58,28 @@ pub enum Output {
     Score(Picked),
     /// A generated token.
     Token(Picked),
-    /// Comes exactly once, and last.
+    /// More pages of a request that is to be handed off are computed.
+    Offered {
+        /// See [`Loans::stands`](crate::Loans::stands).
+        lease: u64,
+        /// They follow those offered under the same lease.
+        pages: Vec<Page>,
+        /// Whether they are the last.
+        whole: bool,
+    },
+    /// An adopted request has its row and pages.
+    Adopted {
+        /// For the whole prompt.
+        pages: Vec<Page>,
+        /// Leading pages that came from the prefix cache, and must not be written.
+        present: u32,
+    },
+    /// There is no room to adopt it, and nothing was taken.
+    Saturated {
+        /// There will be none until [`Load::releases`](crate::Load::releases) passes this.
+        releases: u64,
+    },
+    /// Comes exactly once, and last, unless the request is released.
     Ended(Ending),
 }
 

@@ -3,15 +3,17 @@
 //! Requests are admitted in order of arrival, and the youngest is preempted first, so the oldest
 //! always advances. Nothing that a step in flight uses is freed before that step completes.
 
-use std::collections::VecDeque;
+mod handoff;
+
+use std::collections::{BTreeMap, VecDeque};
 
 use baton_model::{Limits, Picked, Profile, Step};
 
 use crate::batch::{Batch, Budget, Flight, Part};
-use crate::cache::Cache;
+use crate::cache::{Cache, Holding};
 use crate::mapper::Saturated;
 use crate::sequence::{Running, Sequence};
-use crate::{Ending, Output, Rejected, Request, RequestId};
+use crate::{Ending, Loans, Output, Rejected, Request, RequestId};
 
 /// How full a rank is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,6 +24,8 @@ pub struct Load {
     pub free_rows: u32,
     /// Since the start.
     pub preemptions: u64,
+    /// Times that a row has come free.
+    pub releases: u64,
 }
 
 /// One rank's scheduler.
@@ -36,6 +40,13 @@ pub struct Scheduler {
     /// For each row that is in use, its index in `running`.
     index_of_row: Vec<usize>,
     flights: VecDeque<Flight>,
+    loans: Loans,
+    /// Prefilled, and kept for another worker to pull.
+    parked: BTreeMap<RequestId, Holding>,
+    /// Adopted, and waiting for their pages.
+    incoming: BTreeMap<RequestId, (Sequence, Holding)>,
+    /// Whether the last adoption was refused.
+    saturated: bool,
     /// The request last denied admission, and the cache's count of releases at that time.
     denied: Option<(RequestId, u64)>,
     preemptions: u64,
@@ -54,6 +65,10 @@ impl Scheduler {
             running: Vec::new(),
             index_of_row: vec![0; limits.rows as usize],
             flights: VecDeque::new(),
+            loans: Loans::default(),
+            parked: BTreeMap::new(),
+            incoming: BTreeMap::new(),
+            saturated: false,
             denied: None,
             preemptions: 0,
             outputs: Vec::new(),
@@ -83,16 +98,29 @@ impl Scheduler {
 
     /// Ends a request, if it has not ended.
     pub fn cancel(&mut self, id: RequestId) {
-        if let Some(index) = self.running.iter().position(|run| run.sequence.request.id == id) {
-            self.end(index, Ending::Cancelled);
-        } else if let Some(index) = self.waiting.iter().position(|wait| wait.request.id == id) {
-            self.waiting.remove(index);
+        if self.release(id) {
             self.outputs.push((id, Output::Ended(Ending::Cancelled)));
         }
     }
 
+    /// Forgets a request with no output, and says whether it was there. If it was adopted, nothing
+    /// may still be writing to its pages.
+    pub fn release(&mut self, id: RequestId) -> bool {
+        let incoming = self.incoming.remove(&id).map(|(_, holding)| holding);
+        if let Some(holding) = incoming.or_else(|| self.parked.remove(&id)) {
+            self.cache.release(holding);
+        } else if let Some(at) = self.running.iter().position(|run| run.sequence.request.id == id) {
+            self.evict(at);
+        } else if let Some(at) = self.waiting.iter().position(|wait| wait.request.id == id) {
+            self.waiting.remove(at);
+        } else {
+            return false;
+        }
+        true
+    }
+
     /// The next step to launch, decodes first. `None` means that a step in flight must complete
-    /// first or, if there is none, that every request has ended.
+    /// first or, if there is none, that every request has ended or waits for a transfer.
     pub fn plan(&mut self) -> Option<Step> {
         if self.flights.len() >= self.profile.depth as usize {
             return None;
@@ -156,6 +184,11 @@ impl Scheduler {
         }
     }
 
+    /// Whether [`Self::take_outputs`] would give any.
+    pub fn has_outputs(&self) -> bool {
+        !self.outputs.is_empty()
+    }
+
     /// What has happened to requests since this was last called.
     pub fn take_outputs(&mut self) -> Vec<(RequestId, Output)> {
         std::mem::take(&mut self.outputs)
@@ -164,7 +197,7 @@ impl Scheduler {
     /// How full the rank is.
     pub fn load(&self) -> Load {
         let (free_pages, free_rows) = (self.cache.free_pages(), self.cache.free_rows());
-        Load { free_pages, free_rows, preemptions: self.preemptions }
+        Load { free_pages, free_rows, preemptions: self.preemptions, releases: self.cache.releases }
     }
 
     /// Finds a place for each decode's token, and counts them. Preemption waits until no step is in
@@ -191,24 +224,28 @@ impl Scheduler {
 
     /// Starts the oldest waiting request, if there is room for it and for all that run to grow.
     fn admit(&mut self) -> Option<()> {
-        let sequence = self.waiting.front_mut()?;
-        let (id, cache) = (sequence.request.id, &mut self.cache);
-        if self.denied == Some((id, cache.releases)) {
+        let id = self.waiting.front()?.request.id;
+        if self.denied == Some((id, self.cache.releases)) {
             return None;
         }
-        let headroom = |run: &Running| cache.headroom(&run.sequence, run.holding.pages.len());
-        let promised = self.running.iter().map(headroom).sum();
-        let Ok(holding) = cache.admit(sequence, promised) else {
+        let (promised, cache) = (self.promised(), &mut self.cache);
+        let Ok(holding) = cache.admit(self.waiting.front_mut()?, promised) else {
             self.denied = Some((id, cache.releases));
             return None;
         };
-        self.index_of_row[holding.row.tenancy().row.0 as usize] = self.running.len();
         let mut running = Running::new(self.waiting.pop_front()?, holding, cache.page_tokens);
         if !std::mem::replace(&mut running.sequence.started, true) {
             self.outputs.push((id, Output::Started { cached_tokens: running.computed }));
         }
-        self.running.push(running);
+        self.seat(running);
         Some(())
+    }
+
+    /// Pages to leave free, so that the sequences that run or are on their way can grow.
+    fn promised(&self) -> u32 {
+        let running = self.running.iter().map(|run| (&run.sequence, &run.holding));
+        let all = running.chain(self.incoming.values().map(|(sequence, held)| (sequence, held)));
+        all.map(|(sequence, holding)| self.cache.headroom(sequence, holding.pages.len())).sum()
     }
 
     fn advance(&mut self, index: usize, part: &Part, answers: impl Iterator<Item = Picked>) {
@@ -221,7 +258,9 @@ impl Scheduler {
         }
         *computed = part.end;
         self.cache.publish(holding, sequence, part.end);
-        if let Some(ending) = ending {
+        if sequence.request.hand_off && ending != Some(Ending::Stop) {
+            self.offer(index, ending.is_some());
+        } else if let Some(ending) = ending {
             self.end(index, ending);
         }
     }
@@ -233,14 +272,23 @@ impl Scheduler {
 
     /// Takes a sequence off the device. If it is in flight, the newest step inherits its leases.
     fn evict(&mut self, index: usize) -> Sequence {
-        let Running { sequence, holding, planned, computed, .. } = self.running.remove(index);
-        for running in &self.running[index..] {
-            self.index_of_row[running.holding.row.tenancy().row.0 as usize] -= 1;
-        }
+        let Running { sequence, holding, planned, computed, .. } = self.unseat(index);
         match self.flights.back_mut() {
             Some(flight) if planned > computed => flight.retired.push(holding),
             _ => self.cache.release(holding),
         }
         sequence
+    }
+
+    fn seat(&mut self, running: Running) {
+        self.index_of_row[running.holding.row.tenancy().row.0 as usize] = self.running.len();
+        self.running.push(running);
+    }
+
+    fn unseat(&mut self, index: usize) -> Running {
+        for running in &self.running[index + 1..] {
+            self.index_of_row[running.holding.row.tenancy().row.0 as usize] -= 1;
+        }
+        self.running.remove(index)
     }
 }

@@ -13,6 +13,7 @@ use crate::Progress;
 use crate::mesh::Mesh;
 use crate::orders::Session;
 use crate::port::{Halt, Port};
+use crate::transfer::Stock;
 
 /// Orders that may wait for the thread. Beyond that they wait in the stream.
 const ORDERS: usize = 1024;
@@ -32,7 +33,7 @@ impl Device {
     /// Starts the thread, and gives its inbox.
     pub fn start(
         load: Loader,
-        rank: u32,
+        stock: Arc<Stock>,
         mesh: watch::Receiver<Option<Arc<Mesh>>>,
         reports: mpsc::Sender<report::Kind>,
     ) -> (Self, mpsc::Sender<order::Kind>) {
@@ -41,7 +42,7 @@ impl Device {
             (oneshot::channel(), oneshot::channel());
         let thread = std::thread::Builder::new().name("device".into());
         let spawned = thread.spawn(move || {
-            let Err(cause) = drive(load, rank, mesh, has_loaded, Port { orders, reports });
+            let Err(cause) = drive(load, stock, mesh, has_loaded, Port { orders, reports });
             let _ = has_stopped.send(cause);
         });
         spawned.expect("a thread can be started");
@@ -64,7 +65,7 @@ impl Device {
 
 fn drive(
     load: Loader,
-    rank: u32,
+    stock: Arc<Stock>,
     mesh: watch::Receiver<Option<Arc<Mesh>>>,
     has_loaded: oneshot::Sender<()>,
     mut port: Port,
@@ -73,7 +74,7 @@ fn drive(
     let LoadModel { source, ranks, tensor_parallel } = model;
     let parallelism = if tensor_parallel { Parallelism::Tensor } else { Parallelism::Data };
     let last = AtomicU64::new(u64::MAX);
-    let engine = load(&source, Shard { rank, ranks, parallelism }, &|done, total| {
+    let engine = load(&source, Shard { rank: stock.rank, ranks, parallelism }, &|done, total| {
         let part = done / total.div_ceil(PROGRESS_REPORTS).max(1);
         if last.swap(part, Ordering::Relaxed) != part {
             // Progress that finds no room is made up for by the next report.
@@ -82,5 +83,5 @@ fn drive(
     })
     .map_err(Halt::Load)?;
     let _ = has_loaded.send(());
-    Session::new(engine, port, parallelism, mesh).run()
+    Session::new(engine, port, parallelism, mesh, stock).run()
 }

@@ -1,6 +1,6 @@
 //! One device's process: a thread that owns the engine and the scheduler, a task that holds the
-//! stream to the coordinator, and a mesh to the other ranks of its group. It knows no back end and
-//! no hub; the caller supplies the engine.
+//! stream to the coordinator, a mesh to the other ranks of its group, and tasks that move pages. It
+//! knows no back end and no hub; the caller supplies the engine.
 
 mod device;
 mod link;
@@ -9,24 +9,25 @@ mod mesh;
 mod orders;
 mod port;
 mod serve;
+mod transfer;
 mod wire;
 
 use std::fmt::Display;
 
-use baton_model::{Engine, Shard};
+use baton_model::{Engine, Role, Shard};
 
 /// What a worker is told. All else comes from the coordinator.
 #[derive(Clone)]
 pub struct Settings {
     /// The coordinator's port for workers, as `host:port`.
     pub coordinator: String,
-    /// `both`: it prefills and generates.
-    pub role: String,
-    /// Its group.
+    /// What its group does.
+    pub role: Role,
+    /// Its group, among those of its role.
     pub group: u32,
     /// Its place in the group.
     pub rank: u32,
-    /// Where the other ranks of its group reach it, as `host` or `host:port`.
+    /// Where other workers reach it, as `host` or `host:port`.
     pub advertise: String,
     /// The cluster's secret, if it has one.
     pub secret: Option<String>,

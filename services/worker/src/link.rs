@@ -1,6 +1,7 @@
 //! The worker's one stream to the coordinator. Orders go to the device's thread, whose reports go
 //! straight into the stream. The worker lives no longer than the stream.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use baton_proto::v1::cluster::coordinator_client::CoordinatorClient;
@@ -15,12 +16,13 @@ use tonic::{Code, Status, Streaming};
 use crate::device::{Device, Loader};
 use crate::mesh::Door;
 use crate::port::Halt;
+use crate::transfer::{self, Puller, Stock};
 use crate::{Error, Settings};
 
 /// Reports that may wait to be sent. Beyond that, steps are merged into one report.
 const REPORTS: usize = 64;
-const FIRST_RETRY: Duration = Duration::from_millis(10);
-const LAST_RETRY: Duration = Duration::from_secs(1);
+pub const FIRST_RETRY: Duration = Duration::from_millis(10);
+pub const LAST_RETRY: Duration = Duration::from_secs(1);
 /// How often a quiet coordinator is pinged, which finds one whose host has vanished.
 const PING: Duration = Duration::from_secs(10);
 /// How long a worker that stops waits for the coordinator to hear why, or for its device.
@@ -29,18 +31,22 @@ const FAREWELL: Duration = Duration::from_secs(5);
 pub async fn run(settings: Settings, load: Loader) -> Error {
     let (reports, outbox) = mpsc::channel(REPORTS);
     let (rank, at) = (settings.rank, &settings.advertise);
-    let door = match Door::open(at, settings.secret.as_deref()).await {
-        Ok(door) => door,
+    let stock = Arc::new(Stock::new(settings.role, rank));
+    let (door, callers) = match Door::open(at, settings.secret.as_deref(), stock.incarnation).await
+    {
+        Ok(opened) => opened,
         Err(error) => return Error::Advertise(at.clone(), error.to_string()),
     };
     let mut orders = match join(settings, &door, outbox).await {
         Ok(orders) => orders,
         Err(error) => return error,
     };
-    let (mut device, inbox) = Device::start(load, rank, door.current(), reports.clone());
+    let (mut device, inbox) = Device::start(load, stock.clone(), door.current(), reports.clone());
+    let _lending = transfer::lend(stock.clone(), callers);
+    let puller = Puller::new(stock, door.key, reports.clone(), inbox.downgrade());
     tokio::select! {
         biased;
-        error = relay(&mut orders, inbox, &door, rank) => {
+        error = relay(&mut orders, inbox, puller, &door, rank) => {
             drop(door);
             // A device that is stuck is let go when the process ends.
             let _ = tokio::time::timeout(FAREWELL, device.stop()).await;
@@ -71,7 +77,8 @@ async fn join(
 ) -> Result<Streaming<Order>, Error> {
     let Settings { coordinator, role, group, rank, secret, .. } = settings;
     let (pid, address) = (std::process::id(), door.address.to_string());
-    let hello = Hello { protocol: CLUSTER_PROTOCOL, role, group, rank, pid, address };
+    let hello =
+        Hello { protocol: CLUSTER_PROTOCOL, role: role.to_string(), group, rank, pid, address };
     let reports = tokio_stream::once(report::Kind::Hello(hello)).chain(ReceiverStream::new(outbox));
     let mut request = tonic::Request::new(reports.map(|kind| Report { kind: Some(kind) }));
     if let Some(secret) = secret {
@@ -103,10 +110,11 @@ async fn connect(address: &str) -> Result<Channel, Error> {
 }
 
 /// Passes orders on until the stream ends, and says why it did. Epochs begin and end here, as the
-/// device's thread may be waiting for a peer.
+/// device's thread may be waiting for a peer, and transfers never reach that thread.
 async fn relay(
     orders: &mut Streaming<Order>,
     inbox: mpsc::Sender<order::Kind>,
+    mut puller: Puller,
     door: &Door,
     rank: u32,
 ) -> Error {
@@ -116,6 +124,7 @@ async fn relay(
                 door.end("the coordinator ended the epoch");
             }
             Ok(Some(Order { kind: Some(order) })) => {
+                let Some(order) = puller.take(order).await else { continue };
                 if let order::Kind::Connect(connect) = &order {
                     door.begin(connect.epoch, rank, &connect.addresses);
                 }
@@ -137,6 +146,6 @@ fn explain(status: Status) -> Error {
     }
 }
 
-fn root_cause(error: &dyn std::error::Error) -> String {
+pub fn root_cause(error: &dyn std::error::Error) -> String {
     error.source().map_or_else(|| error.to_string(), root_cause)
 }

@@ -16,6 +16,7 @@ use crate::lockstep::Lockstep;
 use crate::mesh::Mesh;
 use crate::port::{Halt, Port};
 use crate::serve::Rank;
+use crate::transfer::Stock;
 
 const DONE: Answer = Answer::Done(Nothing {});
 
@@ -25,8 +26,9 @@ pub struct Session {
     parallelism: Parallelism,
     /// Never set for a group of one.
     mesh: watch::Receiver<Option<Arc<Mesh>>>,
+    stock: Arc<Stock>,
     reserved: Option<Limits>,
-    /// Present once it has served.
+    /// Present from `serve` until the next warmup.
     rank: Option<Rank>,
 }
 
@@ -36,8 +38,9 @@ impl Session {
         port: Port,
         parallelism: Parallelism,
         mesh: watch::Receiver<Option<Arc<Mesh>>>,
+        stock: Arc<Stock>,
     ) -> Self {
-        Self { engine, port, parallelism, mesh, reserved: None, rank: None }
+        Self { engine, port, parallelism, mesh, stock, reserved: None, rank: None }
     }
 
     /// Says that the model is loaded, and answers each order from then on.
@@ -48,7 +51,11 @@ impl Session {
                 self.port.report(report::Kind::Answer(cluster::Answer { kind }))?;
             }
             answer = match self.port.order()? {
-                order @ (Order::Submit(_) | Order::Cancel(_)) => {
+                order @ (Order::Submit(_)
+                | Order::Cancel(_)
+                | Order::Release(_)
+                | Order::Adopt(_)
+                | Order::Resume(_)) => {
                     self.rank.as_mut().ok_or(Halt::OutOfTurn)?.obey(order)?;
                     None
                 }
@@ -70,6 +77,8 @@ impl Session {
             }
             Order::Connect(connect) => self.connect(connect),
             Order::Reserve(limits) => {
+                // Warmup writes to pages, so whatever was lent out must end first.
+                self.rank = None;
                 let limits = limits.into();
                 match self.reserved.replace(limits) {
                     None => engine.reserve(&limits)?,
@@ -77,7 +86,7 @@ impl Session {
                     Some(_) => return Err(Halt::OutOfTurn),
                 }
                 let shapes = engine.warmup_shapes(&limits).into_iter().map(Into::into).collect();
-                Ok(Answer::Reserved(Reserved { shapes }))
+                Ok(Answer::Reserved(Reserved { shapes, cache: self.stock.open(engine)? }))
             }
             Order::Tune(_) => Ok(Answer::Tactics(engine.tune()?)),
             Order::SetTactics(tactics) => Ok(engine.set_tactics(&tactics).map(|()| DONE)?),
@@ -109,7 +118,7 @@ impl Session {
     fn serve(&mut self, serve: Serve) -> Result<Infallible, Halt> {
         if !serve.resume {
             let limits = serve.limits.ok_or(Halt::OutOfTurn)?.into();
-            self.rank = Some(Rank::new(limits, &self.engine.profile()));
+            self.rank = Some(Rank::new(limits, &self.engine.profile(), self.stock.loans.clone()));
         }
         let group = self.mesh.borrow().clone().map(|mesh| Lockstep::new(mesh, self.parallelism));
         let rank = self.rank.as_mut().ok_or(Halt::OutOfTurn)?;

@@ -6,7 +6,7 @@ use std::convert::Infallible;
 
 use baton_model::{Engine, Limits, Profile};
 use baton_proto::v1::cluster::{Output, Stepped, order, output, report};
-use baton_scheduler::{Load, Scheduler};
+use baton_scheduler::{Load, Loans, Scheduler};
 
 use crate::lockstep::Lockstep;
 use crate::port::{Halt, Port};
@@ -23,8 +23,9 @@ pub struct Rank {
 }
 
 impl Rank {
-    pub fn new(limits: Limits, profile: &Profile) -> Self {
-        let (scheduler, depth) = (Scheduler::new(limits, profile), profile.depth as usize);
+    pub fn new(limits: Limits, profile: &Profile, loans: Loans) -> Self {
+        let (scheduler, depth) =
+            (Scheduler::new(limits, profile).lending(loans), profile.depth as usize);
         let (flights, refusals) = Default::default();
         Self { reported: scheduler.load(), scheduler, depth, flights, refusals }
     }
@@ -65,6 +66,10 @@ impl Rank {
                 step = group.agree(step)?;
             }
             if let Some(step) = step {
+                // A request that starts now is not left to be announced at the step's end.
+                if self.flights.is_empty() && self.scheduler.has_outputs() {
+                    self.report(port)?;
+                }
                 self.flights.push_back(planned);
                 return Ok(engine.launch(&step)?);
             }
@@ -100,6 +105,12 @@ impl Rank {
                 }
             }
             order::Kind::Cancel(id) => self.scheduler.cancel(id),
+            order::Kind::Release(id) => _ = self.scheduler.release(id),
+            order::Kind::Adopt(adopt) => {
+                let request = wire::request(adopt.submit.ok_or(Halt::OutOfTurn)?);
+                self.scheduler.adopt(request, adopt.first_in_line);
+            }
+            order::Kind::Resume(resume) => self.scheduler.resume(resume.request, resume.token),
             _ => return Err(Halt::OutOfTurn),
         }
         Ok(())
@@ -112,9 +123,9 @@ impl Rank {
         }
         let mut outputs = std::mem::take(&mut self.refusals);
         outputs.extend(self.scheduler.take_outputs().into_iter().map(wire::output));
-        let load @ Load { free_pages, free_rows, preemptions } = self.scheduler.load();
+        let load @ Load { free_pages, free_rows, preemptions, releases } = self.scheduler.load();
         if std::mem::replace(&mut self.reported, load) != load || !outputs.is_empty() {
-            let step = Stepped { outputs, free_pages, free_rows, preemptions };
+            let step = Stepped { outputs, free_pages, free_rows, preemptions, releases };
             port.report(report::Kind::Stepped(step))?;
         }
         Ok(true)
@@ -140,7 +151,8 @@ mod tests {
         let mut engine = Fake::new(limits, 4, 1);
         engine.reserve(&limits).unwrap();
         let ((inbox, orders), (reports, mut outbox)) = (mpsc::channel(1), mpsc::channel(1));
-        let (mut rank, mut port) = (Rank::new(limits, &engine.profile()), Port { orders, reports });
+        let (mut rank, mut port) =
+            (Rank::new(limits, &engine.profile(), Loans::default()), Port { orders, reports });
         let mut tokens = vec![7];
         let submit = Submit { prompt: tokens.clone(), max_tokens: 9, ..Submit::default() };
         inbox.try_send(order::Kind::Submit(submit)).unwrap();
@@ -155,9 +167,9 @@ mod tests {
             drawn.collect::<Vec<_>>()
         };
         let reported = [tokens_after(5), tokens_after(1)];
-        for _ in 0..6 {
+        for _ in 0..5 {
             tokens.push(alone(&tokens, Pick::Sample(Sampling::GREEDY), None).token);
         }
-        assert_eq!(reported, [&tokens[1..2], &tokens[2..]]);
+        assert_eq!(reported, [&[], &tokens[1..]]);
     }
 }

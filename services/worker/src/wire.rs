@@ -1,6 +1,6 @@
 //! Between the scheduler's requests and outputs and their forms on the wire.
 
-use baton_model::{MAX_TOP_LOGPROBS, Sampling};
+use baton_model::{MAX_TOP_LOGPROBS, Page, Sampling};
 use baton_proto::v1::cluster::{self, Submit, output::Kind};
 use baton_scheduler::{Ending, Output, Request, RequestId};
 
@@ -14,14 +14,23 @@ pub fn request(submit: Submit) -> Request {
         stop_tokens: submit.stop_tokens,
         logprobs: submit.logprobs.map(alternatives),
         prompt_logprobs: submit.prompt_logprobs.map(alternatives),
+        hand_off: submit.hand_off,
     }
 }
 
 pub fn output((request, output): (RequestId, Output)) -> cluster::Output {
+    let numbers = |pages: Vec<Page>| pages.into_iter().map(|page| page.0).collect();
     let kind = match output {
         Output::Started { cached_tokens } => Kind::Started(cached_tokens),
         Output::Score(picked) => Kind::Score(picked.into()),
         Output::Token(picked) => Kind::Token(picked.into()),
+        Output::Offered { lease, pages, whole } => {
+            Kind::Offered(cluster::Offered { lease, pages: numbers(pages), whole })
+        }
+        Output::Adopted { pages, present } => {
+            Kind::Adopted(cluster::Adopted { pages: numbers(pages), present })
+        }
+        Output::Saturated { releases } => Kind::Saturated(releases),
         Output::Ended(Ending::Stop) => Kind::Ended(cluster::Ending::Stop.into()),
         Output::Ended(Ending::Length) => Kind::Ended(cluster::Ending::Length.into()),
         Output::Ended(Ending::Cancelled) => Kind::Ended(cluster::Ending::Cancelled.into()),

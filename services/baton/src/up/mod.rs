@@ -5,8 +5,9 @@ mod workers;
 
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use baton_coordinator::Status;
+use baton_model::Role;
 use tokio::task::spawn_blocking;
 
 use crate::cli::{DEFAULT_GRPC, Up};
@@ -26,42 +27,64 @@ pub async fn run(options: Up, log: &str) -> Result<()> {
 async fn serve(options: &Up, ports: Ports, workers: &mut Workers) -> Result<()> {
     let (began, addresses) = (Instant::now(), ports.addresses);
     let device = options.device;
-    let ranks = options.cluster.group.layout().ranks;
+    let (settings, sides) = (options.cluster.settings(), sides(options)?);
+    let seats = |groups: &[(Role, u32)]| workers::seats(&settings, groups);
+    let ranks = settings.layout.ranks;
     let count_gpus = async {
         let gpus = spawn_blocking(move || device.gpus(drop)).await??;
         options.kv_cache.check(gpus).map(|()| gpus)
     };
     let start = async {
-        let fetched = Fetched::new(&options.cluster, Part::Weights).await?;
-        if ranks == 1 {
-            // There is a first worker however many GPUs there are, so it need not wait for them.
-            workers.grow_to(options.groups.unwrap_or(1), false)?;
+        let (cluster, role) = (&options.cluster, sides.map_or(Role::Both, |_| Role::Generation));
+        if sides.is_some() {
+            Fetched::new(cluster, Role::Prefill, Part::Config).await?;
         }
-        Front::start(&options.cluster, ports, fetched).await
+        let fetched = Fetched::new(cluster, role, Part::Weights).await?;
+        if ranks == 1 && sides.is_none() {
+            // There is a first worker however many GPUs there are, so it need not wait for them.
+            workers.grow_to(&seats(&[(Role::Both, options.groups.unwrap_or(1))]), false)?;
+        }
+        Front::start(cluster, ports, fetched).await
     };
     let (gpus, mut front) = tokio::try_join!(count_gpus, start)?;
-    let groups = options.groups.unwrap_or((gpus / ranks).max(1));
-    workers.grow_to(groups, (1..ranks).contains(&gpus))?;
+    let seats = match sides {
+        Some(sides) => seats(&sides),
+        None => seats(&[(Role::Both, options.groups.unwrap_or((gpus / ranks).max(1)))]),
+    };
+    let talking = if sides.is_some() { seats.len() as u32 } else { ranks };
+    workers.grow_to(&seats, (1..talking).contains(&gpus))?;
 
-    let status = workers.all_live(progress::until_ready(front.status(), groups, ranks)).await?;
+    let status = workers.all_live(progress::until_ready(front.status(), &seats)).await?;
     println!("{}", welcome(&status, addresses, began));
     loop {
         let lost = tokio::select! {
             error = front.failed() => return Err(error),
             lost = workers.next_exit() => lost,
         };
-        if !workers.has_whole_group() {
+        if !workers.can_generate() {
             return Err(lost);
         }
         terminal::say(format_args!("{lost}; the other workers go on"));
     }
 }
 
+/// The groups of each side, if any option asks for sides.
+fn sides(options: &Up) -> Result<Option<[(Role, u32); 2]>> {
+    let (Up { groups, prefill, generation, .. }, settings) = (options, options.cluster.settings());
+    let shaped = settings.prefill_layout.or(settings.generation_layout).is_some();
+    ensure!(!shaped || groups.is_none(), "--groups has no sides; use --prefill and --generation");
+    let counts =
+        [(Role::Prefill, prefill.unwrap_or(1)), (Role::Generation, generation.unwrap_or(1))];
+    Ok((shaped || prefill.or(*generation).is_some()).then_some(counts))
+}
+
 fn welcome(status: &Status, addresses: Addresses, began: Instant) -> String {
-    let Status { model, workers, serving, .. } = status;
+    let Status { model, workers, serving, links, .. } = status;
     let (count, device) = (workers.len(), workers.first().map_or("", |first| &first.device));
-    let strategy = workers.first().and_then(|first| first.strategy.as_ref());
+    let strategy = workers.iter().find_map(|worker| worker.strategy.as_ref());
     let by = strategy.map_or(String::new(), |strategy| format!(", exchanging by {strategy}"));
+    let transport = links.iter().find_map(|link| link.transport.as_ref());
+    let pulling = transport.map_or(String::new(), |by| format!(", handing off by {by}"));
     let context = serving.map_or(0, |serving| serving.context);
     let seconds = began.elapsed().as_secs_f32();
     let Addresses { http, grpc, .. } = addresses;
@@ -71,7 +94,7 @@ fn welcome(status: &Status, addresses: Addresses, began: Instant) -> String {
         r#"
 Ready in {seconds:.1} s
   Model     {model}, up to {context} tokens
-  Workers   {count} on {device}{by}
+  Workers   {count} on {device}{by}{pulling}
 {addresses}
 
 Try `baton chat{option}`, or:

@@ -1,18 +1,15 @@
 //! Bars for the workers' way to readiness, summed over all of them.
 
 use anyhow::{Context, Result, bail};
-use baton_coordinator::{Status, WorkerState};
+use baton_coordinator::{LinkStatus, Status, WorkerState};
 use tokio::sync::watch;
 
+use super::workers::Seat;
 use crate::terminal::{Bar, Unit};
 
-/// Follows the cluster until all the workers are ready, or one has failed.
-pub async fn until_ready(
-    mut cluster: watch::Receiver<Status>,
-    groups: u32,
-    ranks: u32,
-) -> Result<Status> {
-    let count = groups * ranks;
+/// Follows the cluster until all the workers are ready and paired, or that has failed.
+pub async fn until_ready(mut cluster: watch::Receiver<Status>, seats: &[Seat]) -> Result<Status> {
+    let count = seats.len() as u32;
     use WorkerState::{Loading, Ready, Warming};
     let stages: [(_, _, _, &[_]); 2] = [
         ("Load weights", Unit::Bytes, Loading, &[Warming, Ready]),
@@ -32,10 +29,17 @@ pub async fn until_ready(
         let status = cluster.wait_for(all_past).await.context("the coordinator stopped")?;
         for worker in &status.workers {
             if let Some(error) = &worker.error {
-                bail!("worker {}: {error}", worker.group * ranks + worker.rank);
+                let before = seats.iter().take_while(|seat| seat.group < worker.group).count();
+                bail!("worker {}: {error}", before as u32 + worker.rank);
             }
         }
         bar.finish();
     }
-    Ok(cluster.borrow().clone())
+    let settled = |link: &LinkStatus| link.transport.is_some() || link.error.is_some();
+    let status = cluster.wait_for(|status| status.links.iter().all(settled)).await;
+    let status = status.context("the coordinator stopped")?;
+    if let Some(error) = status.links.iter().find_map(|link| link.error.as_ref()) {
+        bail!("prefill and generation workers cannot pair: {error}");
+    }
+    Ok(status.clone())
 }

@@ -7,6 +7,8 @@ use std::path::PathBuf;
 use std::process::Stdio;
 
 use anyhow::{Context, Error, Result, anyhow};
+use baton_coordinator::Settings;
+use baton_model::Role;
 use clap::ValueEnum;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
@@ -19,13 +21,29 @@ use crate::{ERROR_PREFIX, terminal};
 /// NCCL's sockets take no secret, and every rank is on this machine.
 const NCCL_ON_LOOPBACK: (&str, &str) = ("NCCL_SOCKET_IFNAME", "lo");
 
+/// What one worker is to be.
+#[derive(Clone, Copy)]
+pub struct Seat {
+    role: Role,
+    pub group: u32,
+    rank: u32,
+}
+
+/// The workers of so many groups of each role. No two groups have one number.
+pub fn seats(settings: &Settings, groups: &[(Role, u32)]) -> Vec<Seat> {
+    let roles = groups.iter().flat_map(|&(role, count)| (0..count).map(move |_| role));
+    let ranks = |(role, group)| {
+        (0..settings.layout_of(role).ranks).map(move |rank| Seat { role, group, rank })
+    };
+    roles.zip(0..).flat_map(ranks).collect()
+}
+
 pub struct Workers {
     executable: PathBuf,
     /// What all workers are told.
     arguments: Vec<String>,
     secret: Option<String>,
-    ranks: u32,
-    spawned: u32,
+    spawned: Vec<Seat>,
     /// Groups that have lost a worker.
     broken: HashSet<u32>,
     /// Each task ends when its process has, with its group and the reason.
@@ -46,32 +64,32 @@ impl Workers {
                 format!("--log={log}"),
             ],
             secret: options.cluster.secret.clone(),
-            ranks: options.cluster.group.layout().ranks,
-            spawned: 0,
+            spawned: Vec::new(),
             broken: HashSet::new(),
             running: JoinSet::new(),
             stop: watch::Sender::new(()),
         })
     }
 
-    /// Starts workers until there have been so many `groups`.
-    pub fn grow_to(&mut self, groups: u32, ranks_share_a_gpu: bool) -> Result<()> {
-        let count = groups * self.ranks;
-        for index in self.spawned..count {
-            let (group, rank) = (index / self.ranks, index % self.ranks);
+    /// Starts the workers of those `seats` that have had none.
+    pub fn grow_to(&mut self, seats: &[Seat], peers_share_a_gpu: bool) -> Result<()> {
+        let count = seats.len();
+        for (index, &seat) in (0..).zip(seats).skip(self.spawned.len()) {
+            let Seat { role, group, rank } = seat;
             // NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts.
             let apart =
                 [("NCCL_HOSTID", format!("baton-{index}")), ("NCCL_IB_DISABLE", "1".into())];
             let child = Command::new(&self.executable)
-                .args(["worker", "--supervised", "--role=both", "--advertise=127.0.0.1"])
+                .args(["worker", "--supervised", "--advertise=127.0.0.1"])
                 .args(&self.arguments)
+                .arg(format!("--role={role}"))
                 .arg(format!("--group={group}"))
                 .arg(format!("--rank={rank}"))
                 .arg(format!("--local-index={index}"))
                 .arg(format!("--local-workers={count}"))
                 .envs(self.secret.iter().map(|secret| ("BATON_SECRET", secret)))
                 .envs([NCCL_ON_LOOPBACK])
-                .envs(apart.into_iter().filter(|_| ranks_share_a_gpu))
+                .envs(apart.into_iter().filter(|_| peers_share_a_gpu))
                 .stdin(Stdio::piped())
                 .stderr(Stdio::piped())
                 // Ctrl-C is for the parent alone, which would else take it for a worker's failure.
@@ -80,13 +98,16 @@ impl Workers {
                 .context("cannot start a worker")?;
             let exit = supervise(child, index, self.stop.subscribe());
             self.running.spawn(async move { (group, exit.await) });
-            self.spawned += 1;
+            self.spawned.push(seat);
         }
         Ok(())
     }
 
-    pub fn has_whole_group(&self) -> bool {
-        (self.broken.len() as u32) < self.spawned / self.ranks
+    /// Whether some group that generates is whole.
+    pub fn can_generate(&self) -> bool {
+        self.spawned
+            .iter()
+            .any(|seat| seat.role != Role::Prefill && !self.broken.contains(&seat.group))
     }
 
     /// Waits for a worker to exit, and says why it did. Some worker must be running.

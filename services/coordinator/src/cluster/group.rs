@@ -59,6 +59,12 @@ impl Group {
         self.ranks.iter_mut().take(count).flatten()
     }
 
+    /// The ranks that hold part of the cache of a request that is placed on `rank`.
+    pub fn holders(&self, rank: u32) -> impl Iterator<Item = &Member> {
+        let shared = self.layout.parallelism == Parallelism::Tensor;
+        self.members().filter(move |member| shared || member.status.rank == rank)
+    }
+
     /// The longest sequence that it takes, if it is serving.
     pub fn context(&self) -> Option<u32> {
         self.warmup.served.map(|limits| limits.context)
@@ -74,8 +80,10 @@ impl Group {
         } else if !std::mem::take(&mut member.owes) {
             return false;
         }
-        if let Answer::Profile(profile) = &answer {
-            member.status.device.clone_from(&profile.device);
+        match &answer {
+            Answer::Profile(profile) => member.status.device.clone_from(&profile.device),
+            Answer::Reserved(reserved) => member.cache = reserved.cache.clone().unwrap_or_default(),
+            _ => {}
         }
         let Answer::Setback(setback) = answer else {
             member.answer = Some(answer);

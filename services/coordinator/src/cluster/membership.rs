@@ -5,22 +5,26 @@ use baton_model::Parallelism;
 use baton_proto::CLUSTER_PROTOCOL;
 use baton_proto::v1::cluster::{Hello, LoadModel, Stepped, order, report};
 
-use super::{Action, Cluster, Group, Member, Seat, WorkerId};
-use crate::{Progress, WorkerState, WorkerStatus};
+use super::{Action, Cluster, Group, GroupId, Member, Seat, WorkerId};
+use crate::{Progress, WorkerState};
 
 impl Cluster {
     pub fn join(&mut self, id: WorkerId, hello: Hello) {
         let Hello { group, rank, .. } = hello;
-        if let Some(reason) = self.objection(&hello) {
-            tracing::warn!(group, rank, "refused a worker: {reason}");
-            return self.outside.actions.push(Action::Dismiss(id, reason));
-        }
+        let seat = match self.seat_for(&hello) {
+            Ok(seat) => seat,
+            Err(reason) => {
+                tracing::warn!(group, rank, "refused a worker: {reason}");
+                return self.outside.actions.push(Action::Dismiss(id, reason));
+            }
+        };
         tracing::debug!(worker = id.0, group, rank, pid = hello.pid, "a worker joined");
-        self.failed.remove(&Seat { group, rank });
-        self.seats.insert(id, Seat { group, rank });
+        self.failed.remove(&seat);
+        self.seats.insert(id, seat);
         let settings = &self.outside.settings;
-        let group = self.groups.entry(group).or_insert_with(|| Group::new(settings.layout));
-        group.ranks[rank as usize] = Some(Member::new(id, hello));
+        let layout = settings.layout_of(seat.group.role);
+        let group = self.groups.entry(seat.group).or_insert_with(|| Group::new(layout));
+        group.ranks[rank as usize] = Some(Member::new(id, seat, hello));
         let load = LoadModel {
             source: settings.source.clone(),
             ranks: group.layout.ranks,
@@ -29,18 +33,22 @@ impl Cluster {
         self.outside.actions.push(Action::Order(id, order::Kind::LoadModel(load)));
     }
 
-    fn objection(&mut self, hello: &Hello) -> Option<String> {
+    fn seat_for(&mut self, hello: &Hello) -> Result<Seat, String> {
         let &Hello { protocol, ref role, group, rank, .. } = hello;
-        let ranks = self.outside.settings.layout.ranks;
         if protocol != CLUSTER_PROTOCOL {
-            Some(format!("it speaks protocol {protocol}, the coordinator {CLUSTER_PROTOCOL}"))
-        } else if role != "both" {
-            Some(format!("role `{role}` is not supported; use `both`"))
-        } else if rank >= ranks {
-            Some(format!("there is no rank {rank}: a group's last is rank {}", ranks - 1))
-        } else {
-            let pid = self.member(Seat { group, rank })?.status.pid;
-            Some(format!("process {pid} is already rank {rank} of group {group}"))
+            return Err(format!(
+                "it speaks protocol {protocol}, the coordinator {CLUSTER_PROTOCOL}"
+            ));
+        }
+        let role = role.parse().map_err(|reason| format!("role {reason}"))?;
+        let ranks = self.outside.settings.layout_of(role).ranks;
+        if rank >= ranks {
+            return Err(format!("there is no rank {rank}: a group's last is rank {}", ranks - 1));
+        }
+        let seat = Seat { group: GroupId { role, number: group }, rank };
+        match self.member(seat).map(|member| member.status.pid) {
+            Some(pid) => Err(format!("process {pid} is already rank {rank} of group {group}")),
+            None => Ok(seat),
         }
     }
 
@@ -60,6 +68,8 @@ impl Cluster {
                     false => self.fail(vec![(id, "it answered out of turn".into())]),
                 }
             }
+            report::Kind::Paired(paired) => self.pairings.hear(seat, paired),
+            report::Kind::Pulled(pulled) => self.pulled(seat, pulled),
             report::Kind::Hello(_) => self.fail(vec![(id, "it said hello twice".into())]),
             report::Kind::Failed(reason) => self.fail(vec![(id, reason)]),
         }
@@ -68,8 +78,8 @@ impl Cluster {
 
     /// The worker's stream has closed.
     pub fn leave(&mut self, id: WorkerId) {
-        if let Some(Member { status: WorkerStatus { group, rank, .. }, .. }) = self.unseat(id) {
-            tracing::warn!(worker = id.0, group, rank, "lost a worker");
+        if let Some(Seat { group, rank }) = self.unseat(id).map(|member| member.seat()) {
+            tracing::warn!(worker = id.0, group = group.number, rank, "lost a worker");
             self.advance(group);
             self.place();
         }
@@ -84,7 +94,7 @@ impl Cluster {
             member.vacate();
             (member.status.state, member.status.error) =
                 (WorkerState::Failed, Some(reason.clone()));
-            group = Some(member.status.group);
+            group = Some(member.seat().group);
             self.failed.insert(member.seat(), member.status);
             self.outside.actions.push(Action::Dismiss(id, reason));
         }
@@ -98,17 +108,20 @@ impl Cluster {
         if group.members().next().is_none() {
             self.groups.remove(&seat.group);
         }
+        self.pairings.part(seat.group, &mut self.outside);
+        self.rescue_handoffs(seat.group);
         self.rescue(seat.group);
         member
     }
 
-    fn advance(&mut self, number: u32) {
-        let Some(group) = self.groups.get_mut(&number) else { return };
-        let span = tracing::warn_span!("warmup", group = number);
+    fn advance(&mut self, id: GroupId) {
+        let Some(group) = self.groups.get_mut(&id) else { return };
+        let span = tracing::warn_span!("warmup", group = id.number);
         if let Err(reason) = span.in_scope(|| group.advance(&mut self.outside)) {
             let all = group.members().map(|member| (member.id(), reason.clone())).collect();
             self.fail(all);
         }
+        self.pairings.complete(&self.groups, &mut self.outside);
     }
 
     fn stepped(&mut self, seat: Seat, step: Stepped) {
@@ -127,7 +140,7 @@ impl Cluster {
         alike.iter_mut().flatten().for_each(|member| member.note_load(&step));
         let live = self.requests.len();
         step.outputs.into_iter().for_each(|output| self.hear(seat, output));
-        if self.requests.len() < live {
+        if self.requests.len() < live || !self.handoffs.is_empty() {
             self.place();
         }
     }

@@ -2,14 +2,19 @@
 //! is the argument of [`Cluster::tick`].
 //!
 //! A request is either in the queue or with one rank, which is given no more requests than it has
-//! rows. It ends in one place, [`Cluster::end`], which also forgets it.
+//! rows. During a hand-off it also counts against the rank that it is going to. It ends in one
+//! place, [`Cluster::end`], which also forgets it.
 
 mod balance;
 mod group;
+mod handoff;
 mod member;
 mod membership;
+mod outputs;
+mod pairing;
 mod placement;
 mod plan;
+mod pulls;
 mod request;
 mod shapes;
 mod strategies;
@@ -20,11 +25,16 @@ mod warmup;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
-use baton_proto::v1::cluster::{Ending, Output, order, output};
+use baton_model::Role;
+use baton_proto::v1::cluster::order;
 
-use crate::{Event, Failure, Finish, Job, Refusal, Serving, Settings, Status, WorkerStatus};
+use crate::{
+    Event, Failure, Finish, Handoffs, Job, Refusal, Serving, Settings, Status, Timing, WorkerStatus,
+};
 use group::Group;
+use handoff::Handoff;
 use member::Member;
+use pairing::Pairings;
 pub use plan::{Plan, Planner};
 use request::Request;
 
@@ -32,10 +42,17 @@ use request::Request;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct WorkerId(pub u32);
 
+/// Each role numbers its groups for itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct GroupId {
+    pub role: Role,
+    pub number: u32,
+}
+
 /// A place for a worker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Seat {
-    pub group: u32,
+    pub group: GroupId,
     pub rank: u32,
 }
 
@@ -59,17 +76,22 @@ pub struct Outside {
     /// Begun so far, in any group.
     epochs: u64,
     actions: Vec<Action>,
+    timings: Vec<(RequestId, Timing)>,
 }
 
 #[derive(Default)]
 pub struct Cluster {
     outside: Outside,
-    groups: BTreeMap<u32, Group>,
+    groups: BTreeMap<GroupId, Group>,
+    pairings: Pairings,
     seats: HashMap<WorkerId, Seat>,
     failed: BTreeMap<Seat, WorkerStatus>,
     requests: HashMap<RequestId, Request>,
     /// Oldest first, so a request from a lost worker goes ahead of those that never ran.
     queue: BTreeSet<RequestId>,
+    /// Oldest first. One may outlast its request, until its pulls have been answered.
+    handoffs: BTreeMap<RequestId, Handoff>,
+    handoff_counts: Handoffs,
     submitted: RequestId,
     replays: u64,
 }
@@ -83,6 +105,11 @@ impl Cluster {
         std::mem::take(&mut self.outside.actions)
     }
 
+    /// Timings that have changed. They are to be passed on before the actions.
+    pub fn take_timings(&mut self) -> Vec<(RequestId, Timing)> {
+        std::mem::take(&mut self.outside.timings)
+    }
+
     pub fn status(&self) -> Status {
         let live = self.groups.values().flat_map(Group::members).map(|member| &member.status);
         let mut workers: Vec<_> = live.chain(self.failed.values()).cloned().collect();
@@ -93,11 +120,14 @@ impl Cluster {
             queued: self.queue.len(),
             replays: self.replays,
             workers,
+            handoffs: Handoffs { waiting: self.waiting().count(), ..self.handoff_counts },
+            links: self.pairings.status(),
         }
     }
 
     fn serving(&self) -> Option<Serving> {
-        self.groups.values().filter_map(Group::context).max().map(|context| Serving { context })
+        let generating = self.groups.iter().filter(|(id, _)| id.role != Role::Prefill);
+        generating.filter_map(|(_, group)| group.context()).max().map(|context| Serving { context })
     }
 
     /// When [`Self::tick`] must next be called, even if nothing happens.
@@ -118,7 +148,8 @@ impl Cluster {
 
     /// Takes a job, and gives its id and the most tokens that it will generate.
     pub fn submit(&mut self, job: Job) -> Result<(RequestId, u32), Refusal> {
-        let request = Request::new(job, self.serving().ok_or(Refusal::NotReady)?.context)?;
+        let context = self.serving().ok_or(Refusal::NotReady)?.context;
+        let request = Request::new(job, context, self.outside.now)?;
         let (id, max_tokens) = (self.submitted, request.tokens_left());
         self.submitted += 1;
         self.requests.insert(id, request);
@@ -132,13 +163,16 @@ impl Cluster {
         Ok((id, max_tokens))
     }
 
-    /// A request on a worker keeps its place there until the worker confirms that it has ended.
+    /// A request that one worker is to finish keeps its place there until that confirms its end.
     pub fn cancel(&mut self, id: RequestId) {
         let Some(request) = self.requests.get_mut(&id) else { return };
         if std::mem::replace(&mut request.cancelled, true) {
             return;
         }
-        let member = request.seat.and_then(|seat| self.member(seat));
+        let member = request
+            .seat
+            .filter(|_| !self.handoffs.contains_key(&id))
+            .and_then(|seat| self.member(seat));
         match member.filter(|member| !member.held.contains(&id)).map(|member| member.id()) {
             Some(worker) => {
                 self.outside.actions.push(Action::Order(worker, order::Kind::Cancel(id)))
@@ -154,40 +188,36 @@ impl Cluster {
         self.groups.get_mut(&seat.group)?.ranks.get_mut(seat.rank as usize)?.as_mut()
     }
 
-    fn hear(&mut self, seat: Seat, output: Output) {
-        let id = output.request;
-        let request = self.requests.get_mut(&id).filter(|request| request.seat == Some(seat));
-        let (Some(request), Some(kind)) = (request, output.kind) else { return };
-        let mut emit = |event| self.outside.actions.push(Action::Event(id, event));
-        match kind {
-            output::Kind::Started(cached_tokens) => request.start(cached_tokens, &mut emit),
-            output::Kind::Score(score) => request.score(score.into(), &mut emit),
-            output::Kind::Token(token) => {
-                request.extend(token.into(), &mut emit);
-                if let prefilled @ 1.. = std::mem::take(&mut request.backlog) {
-                    self.member(seat).expect("the seat is taken").backlog -= prefilled;
-                }
-            }
-            output::Kind::Refused(reason) => self.end(id, Some(Err(Failure::Internal(reason)))),
-            output::Kind::Ended(ending) => {
-                let outcome = match Ending::try_from(ending) {
-                    Ok(Ending::Stop) => Ok(Finish::Stop),
-                    Ok(Ending::Length) => Ok(Finish::Length),
-                    _ => Err(Failure::Internal("it ended for no known reason".into())),
-                };
-                self.end(id, Some(outcome));
-            }
-        }
+    /// The worker in a seat, if its group is serving and so remembers its requests.
+    fn server(&mut self, seat: Seat) -> Option<&mut Member> {
+        self.groups.get(&seat.group)?.context()?;
+        self.member(seat)
+    }
+
+    fn order(&mut self, seat: Seat, order: order::Kind) {
+        let worker = self.server(seat).map(|member| member.id());
+        self.outside.actions.extend(worker.map(|worker| Action::Order(worker, order)));
+    }
+
+    /// Takes a request off the books of its rank, if it has one, and gives that.
+    fn unplace(&mut self, id: RequestId) -> Option<Seat> {
+        let request = self.requests.get_mut(&id)?;
+        let (seat, backlog) = (request.seat.take()?, std::mem::take(&mut request.backlog));
+        let member = self.server(seat)?;
+        member.status.requests -= 1;
+        member.backlog -= backlog;
+        member.held.retain(|&held| held != id);
+        Some(seat)
     }
 
     /// Forgets a request, and tells its reader the outcome if it has both.
     fn end(&mut self, id: RequestId, outcome: Option<Result<Finish, Failure>>) {
+        let seat = self.unplace(id);
         let Some(request) = self.requests.remove(&id) else { return };
         self.queue.remove(&id);
-        if let Some(member) = request.seat.and_then(|seat| self.member(seat)) {
-            member.status.requests -= 1;
-            member.backlog -= request.backlog;
-            member.held.retain(|&held| held != id);
+        if self.handoffs.contains_key(&id) {
+            seat.into_iter().for_each(|source| self.order(source, order::Kind::Release(id)));
+            self.abandon(id);
         }
         let outcome = outcome.filter(|_| !request.cancelled);
         tracing::debug!(parent: request.span(), request = id, ?outcome, "a request ended");
@@ -195,7 +225,7 @@ impl Cluster {
     }
 
     /// Queues a lost group's requests again, and ends all that no remaining group could hold.
-    fn rescue(&mut self, lost: u32) {
+    fn rescue(&mut self, lost: GroupId) {
         let context = self.serving().map_or(0, |serving| serving.context);
         let mut stranded = Vec::new();
         for (&id, request) in &mut self.requests {
@@ -212,21 +242,5 @@ impl Cluster {
             }
         }
         stranded.into_iter().for_each(|id| self.end(id, Some(Err(Failure::WorkerLost))));
-    }
-
-    /// Hands out the queue, in order, while some rank has room, and sends what should start.
-    fn place(&mut self) {
-        while let Some(&id) = self.queue.first() {
-            let request = self.requests.get_mut(&id).expect("a queued request is live");
-            let Some(()) = placement::place(&mut self.groups, id, request) else { break };
-            self.queue.pop_first();
-        }
-        let Outside { settings, now, actions, .. } = &mut self.outside;
-        let groups = self.groups.values_mut();
-        for (worker, id) in groups.flat_map(|group| group.release(*now, settings.prefill_hold)) {
-            let request = self.requests.get_mut(&id).expect("a held request is live");
-            tracing::debug!(parent: request.span(), request = id, worker = worker.0, "placed");
-            actions.push(Action::Order(worker, order::Kind::Submit(request.submit(id))));
-        }
     }
 }

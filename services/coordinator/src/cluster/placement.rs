@@ -1,10 +1,14 @@
 //! Which rank gets a request: of those with a free row, the one for which its load and the uncached
-//! part of the prompt together cost least.
+//! part of the prompt together cost least. A generation rank that lacks little of the prompt comes
+//! before all others, and otherwise takes only what no prefill group can.
 
-use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::time::Duration;
 
-use super::{Group, Member, Request, RequestId};
+use baton_model::Role;
+use baton_proto::v1::cluster::order;
+
+use super::{Action, Cluster, Group, GroupId, Handoff, Member, Outside, RequestId};
 
 /// Tokens in the blocks by which prefixes are remembered.
 const BLOCK: usize = 32;
@@ -12,42 +16,99 @@ const BLOCK: usize = 32;
 /// A request that a worker already has weighs as much as prefilling this many tokens.
 const REQUEST_TOKENS: usize = 256;
 
-/// Picks a rank, and has it hold the request.
-pub fn place(
-    groups: &mut BTreeMap<u32, Group>,
-    id: RequestId,
-    request: &mut Request,
-) -> Option<()> {
-    let length = request.length();
-    let able = groups.values_mut().filter(|group| group.context() >= Some(length));
-    let mut open = able.flat_map(Group::schedulers).filter(|member| member.has_room()).peekable();
-    open.peek()?;
-    let blocks = chain(request.tokens());
-    let uncached =
-        |member: &Member| request.tokens().len() - member.prefixes.matching(&blocks) * BLOCK;
-    let member = open.min_by_key(|member| {
-        // Its earlier prompts are taken to be half done.
-        let load = member.status.requests as usize * REQUEST_TOKENS + member.backlog / 2;
-        // Among equals, take turns, so that all caches are put to use.
-        (uncached(member) + load, member.status.placed)
-    })?;
-    (request.seat, request.backlog) = (Some(member.seat()), uncached(member));
-    member.prefixes.remember(&blocks);
-    member.status.requests += 1;
-    member.status.placed += 1;
-    member.backlog += request.backlog;
-    member.held.push(id);
-    Some(())
+impl Cluster {
+    /// Finds room for hand-offs and then for the queue, each in order, and sends what should start.
+    pub(super) fn place(&mut self) {
+        self.seek_targets();
+        while self.queue.first().copied().and_then(|id| self.hold(id)).is_some() {
+            self.queue.pop_first();
+        }
+        let Outside { settings, now, actions, .. } = &mut self.outside;
+        for (GroupId { role, .. }, group) in &mut self.groups {
+            // A prefill group has no streams to stall.
+            let hold = if *role == Role::Prefill { Duration::ZERO } else { settings.prefill_hold };
+            for (worker, id) in group.release(*now, hold) {
+                let request = self.requests.get_mut(&id).expect("a held request is live");
+                tracing::debug!(parent: request.span(), request = id, worker = worker.0, "placed");
+                let submit = request.submit(id, self.handoffs.contains_key(&id));
+                actions.push(Action::Order(worker, order::Kind::Submit(submit)));
+            }
+        }
+    }
+
+    /// Picks a rank, and has it hold the request.
+    fn hold(&mut self, id: RequestId) -> Option<()> {
+        let (handoffs_wait, request) = (self.waiting().next().is_some(), &self.requests[&id]);
+        let (length, tokens) = (request.length(), request.tokens().len());
+        let able = |(&id, group): (&GroupId, &Group)| {
+            let fits = !request.stays_local && group.context() > Some(tokens as u32);
+            (fits && self.partners(id, length).next().is_some()).then_some(id)
+        };
+        let sources: Vec<_> = self.groups.iter().filter_map(able).collect();
+        let groups = self.groups.iter_mut().filter(|(id, group)| match id.role {
+            Role::Prefill => sources.contains(id),
+            Role::Generation if handoffs_wait => false,
+            _ => group.context() >= Some(length),
+        });
+        let mut open = groups
+            .flat_map(|(_, group)| group.schedulers())
+            .filter(|rank| rank.has_room())
+            .peekable();
+        open.peek()?;
+
+        let (prompt, local) =
+            (Prompt::new(request.tokens()), self.outside.settings.local_prefill_tokens);
+        let generates = |rank: &Member| rank.seat().group.role == Role::Generation;
+        let is_near =
+            |rank: &Member| generates(rank) && prompt.uncached(rank).max(1) <= local as usize;
+        let member = open
+            .filter(|rank| !generates(rank) || sources.is_empty() || is_near(rank))
+            .min_by_key(|rank| (!is_near(rank), prompt.cost(rank)))?;
+        let (seat, request) = (member.seat(), self.requests.get_mut(&id)?);
+        (request.seat, request.backlog) = (Some(seat), prompt.uncached(member));
+        prompt.remember(member);
+        member.status.requests += 1;
+        member.status.placed += 1;
+        member.backlog += request.backlog;
+        member.held.push(id);
+        if seat.group.role == Role::Prefill && request.tokens_left() > 1 {
+            self.handoffs.insert(id, Handoff::new(seat, tokens));
+        }
+        Some(())
+    }
 }
 
-/// For each whole block, a hash of the tokens up to its end.
-fn chain(tokens: &[u32]) -> Vec<u64> {
-    let mut hasher = DefaultHasher::new();
-    let link = |block: &[u32]| {
-        block.hash(&mut hasher);
-        hasher.finish()
-    };
-    tokens.chunks_exact(BLOCK).map(link).collect()
+/// A prompt, as placement weighs it.
+pub struct Prompt {
+    tokens: usize,
+    /// For each whole block, a hash of the tokens up to its end.
+    blocks: Vec<u64>,
+}
+
+impl Prompt {
+    pub fn new(tokens: &[u32]) -> Self {
+        let mut hasher = DefaultHasher::new();
+        let link = |block: &[u32]| {
+            block.hash(&mut hasher);
+            hasher.finish()
+        };
+        Self { tokens: tokens.len(), blocks: tokens.chunks_exact(BLOCK).map(link).collect() }
+    }
+
+    fn uncached(&self, rank: &Member) -> usize {
+        self.tokens - rank.prefixes.matching(&self.blocks) * BLOCK
+    }
+
+    pub fn cost(&self, rank: &Member) -> (usize, u64) {
+        // Its earlier prompts are taken to be half done.
+        let load = rank.status.requests as usize * REQUEST_TOKENS + rank.backlog / 2;
+        // Among equals, take turns, so that all caches are put to use.
+        (self.uncached(rank) + load, rank.status.placed)
+    }
+
+    pub fn remember(&self, rank: &mut Member) {
+        rank.prefixes.remember(&self.blocks);
+    }
 }
 
 /// The prompts lately sent to a worker, as a guess at what its prefix cache holds. A new block

@@ -1,11 +1,13 @@
 //! A live request. It keeps all that another worker would need to go on from its last token, and
 //! hides such a move from its reader.
 
+use std::time::Duration;
+
 use baton_model::Picked;
 use baton_proto::v1::cluster::Submit;
 
 use super::{RequestId, Seat};
-use crate::{Event, Job, Refusal};
+use crate::{Event, Job, Refusal, Timing};
 
 pub struct Request {
     /// Its prompt grows by each token emitted, and its `prompt_logprobs` is unset once answered.
@@ -19,10 +21,17 @@ pub struct Request {
     /// Tokens that its rank is thought to have yet to prefill.
     pub backlog: usize,
     pub cancelled: bool,
+    /// Set once a hand-off is given up. It then gets no other, so that nothing that a prefill worker
+    /// still says of it can be taken for news.
+    pub stays_local: bool,
+    pub timing: Timing,
+    /// When the part of its timing that is running began.
+    lap: Duration,
+    prefilled: bool,
 }
 
 impl Request {
-    pub fn new(job: Job, context: u32) -> Result<Self, Refusal> {
+    pub fn new(job: Job, context: u32, now: Duration) -> Result<Self, Refusal> {
         let (prompt, output) = (job.prompt.len(), job.max_tokens.unwrap_or(1));
         if prompt == 0 {
             return Err(Refusal::EmptyPrompt);
@@ -31,8 +40,19 @@ impl Request {
             return Err(Refusal::TooLong { prompt, output, context });
         }
         let length = job.max_tokens.map_or(context, |output| prompt as u32 + output);
-        let scores = Vec::new();
-        Ok(Self { job, length, started: false, scores, seat: None, backlog: 0, cancelled: false })
+        Ok(Self {
+            job,
+            length,
+            started: false,
+            scores: Vec::new(),
+            seat: None,
+            backlog: 0,
+            cancelled: false,
+            stays_local: false,
+            timing: Timing::default(),
+            lap: now,
+            prefilled: false,
+        })
     }
 
     pub fn span(&self) -> &tracing::Span {
@@ -53,24 +73,47 @@ impl Request {
         self.length.saturating_sub(self.tokens().len() as u32)
     }
 
-    pub fn submit(&mut self, id: RequestId) -> Submit {
+    /// The time since the last call, or since it arrived.
+    pub fn lap(&mut self, now: Duration) -> Duration {
+        now - std::mem::replace(&mut self.lap, now)
+    }
+
+    /// The order to run it, to its end or as far as a hand-off.
+    pub fn submit(&mut self, id: RequestId, hand_off: bool) -> Submit {
         self.scores.clear();
+        let max_tokens = if hand_off { 1 } else { self.tokens_left() };
+        let prompt_logprobs = self.job.prompt_logprobs.map(u32::from);
+        Submit { max_tokens, prompt_logprobs, hand_off, ..self.sequel(id, self.tokens().len()) }
+    }
+
+    /// What is left once another worker has computed `prompt` tokens and drawn the next.
+    pub fn sequel(&self, id: RequestId, prompt: usize) -> Submit {
         Submit {
             id,
-            prompt: self.job.prompt.clone(),
-            max_tokens: self.tokens_left(),
+            prompt: self.job.prompt[..prompt].to_vec(),
+            max_tokens: self.length.saturating_sub(prompt as u32 + 1),
             sampling: Some(self.job.sampling.into()),
             stop_tokens: self.job.stop_tokens.clone(),
             logprobs: self.job.logprobs.map(u32::from),
-            prompt_logprobs: self.job.prompt_logprobs.map(u32::from),
+            ..Submit::default()
         }
     }
 
-    pub fn start(&mut self, cached_tokens: u32, emit: &mut impl FnMut(Event)) {
+    pub fn start(&mut self, cached_tokens: u32, now: Duration, emit: &mut impl FnMut(Event)) {
         if !std::mem::replace(&mut self.started, true) {
+            self.timing.queue = self.lap(now);
             emit(Event::Started { cached_tokens });
             self.emit_scores_if_whole(emit);
         }
+    }
+
+    /// Notes that a worker has been through the prompt. False if one had already.
+    pub fn prefilled(&mut self, now: Duration) -> bool {
+        let first = !std::mem::replace(&mut self.prefilled, true);
+        if first {
+            self.timing.prefill = self.lap(now);
+        }
+        first
     }
 
     pub fn score(&mut self, score: Picked, emit: &mut impl FnMut(Event)) {

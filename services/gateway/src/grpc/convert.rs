@@ -5,7 +5,7 @@ use baton_proto::v1::prompt::Kind;
 use serde_json::{Map, Value};
 use tonic::{Code, Status};
 
-use crate::delta::{Delta, Finish, Score};
+use crate::delta::{Delta, Finish, Score, milliseconds};
 use crate::error::{Error, Result};
 use crate::request::{Draw, Prompt, Request};
 use crate::text::{Conversation, Tokenizer};
@@ -80,6 +80,10 @@ pub fn response(delta: Delta, tokenizer: &Tokenizer) -> v1::GenerateResponse {
             prompt_tokens: delta.usage.prompt,
             completion_tokens: delta.usage.completion,
             cached_tokens: delta.usage.cached,
+        }),
+        timing: delta.timing.map(|timing| {
+            let [queue_ms, prefill_ms, transfer_ms, retry_ms] = milliseconds(timing);
+            v1::Timing { queue_ms, prefill_ms, transfer_ms, retry_ms, retries: timing.retries }
         }),
         ..Default::default()
     }

@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::body::{Form, Route};
 use super::error;
 use super::logprobs::Logprobs;
-use crate::delta::{Delta, Finish, Usage};
+use crate::delta::{Delta, Finish, milliseconds};
 use crate::error::Error;
 use crate::model::Model;
 
@@ -61,6 +61,17 @@ struct Counts {
     completion_tokens: u32,
     total_tokens: u32,
     prompt_tokens_details: PromptDetails,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    timing: Option<Timing>,
+}
+
+#[derive(Serialize)]
+struct Timing {
+    queue_ms: f64,
+    prefill_ms: f64,
+    transfer_ms: f64,
+    retry_ms: f64,
+    retries: u32,
 }
 
 #[derive(Serialize)]
@@ -68,13 +79,17 @@ struct PromptDetails {
     cached_tokens: u32,
 }
 
-impl From<Usage> for Counts {
-    fn from(usage: Usage) -> Self {
+impl From<&Delta> for Counts {
+    fn from(Delta { usage, timing, .. }: &Delta) -> Self {
         Self {
             prompt_tokens: usage.prompt,
             completion_tokens: usage.completion,
             total_tokens: usage.prompt + usage.completion,
             prompt_tokens_details: PromptDetails { cached_tokens: usage.cached },
+            timing: timing.map(|timing| {
+                let [queue_ms, prefill_ms, transfer_ms, retry_ms] = milliseconds(timing);
+                Timing { queue_ms, prefill_ms, transfer_ms, retry_ms, retries: timing.retries }
+            }),
         }
     }
 }
@@ -89,7 +104,7 @@ impl Writer {
     /// The body of a reply that is not streamed.
     pub fn whole(&self, delta: &Delta) -> Vec<u8> {
         let mut out = Vec::new();
-        write_json(&mut out, &self.reply(&[self.choice(delta)], Some(delta.usage)));
+        write_json(&mut out, &self.reply(&[self.choice(delta)], Some(delta)));
         out
     }
 
@@ -102,14 +117,14 @@ impl Writer {
                 if delta.text.is_empty() && delta.finish.is_none() && !wanted {
                     return None;
                 }
-                let usage = self.form.running_usage.then_some(delta.usage);
+                let usage = self.form.running_usage.then_some(delta);
                 write_event(&mut out, &self.reply(&[self.choice(delta)], usage));
                 self.begun = true;
                 if delta.finish.is_none() {
                     return Some(out);
                 }
                 if self.form.final_usage {
-                    write_event(&mut out, &self.reply(&[], Some(delta.usage)));
+                    write_event(&mut out, &self.reply(&[], Some(delta)));
                 }
             }
             Err(failure) => write_event(&mut out, &error::describe(failure).1),
@@ -118,7 +133,7 @@ impl Writer {
         Some(out)
     }
 
-    fn reply<'a>(&'a self, choices: &'a [Choice], usage: Option<Usage>) -> Reply<'a> {
+    fn reply<'a>(&'a self, choices: &'a [Choice], usage: Option<&Delta>) -> Reply<'a> {
         let object = match self.form.route {
             Route::Completions => "text_completion",
             Route::Chat if self.form.stream => "chat.completion.chunk",

@@ -60,9 +60,13 @@ impl Call {
     }
 }
 
-fn usage(prompt: u32, completion: u32) -> Value {
+/// What `reply` must give as its usage. Its two times cannot be foreseen.
+fn usage(prompt: u32, completion: u32, reply: &Value) -> Value {
+    let time = |name| reply["usage"]["timing"][name].as_f64().unwrap();
+    let timing = json!({ "queue_ms": time("queue_ms"), "prefill_ms": time("prefill_ms"),
+                         "transfer_ms": 0.0, "retry_ms": 0.0, "retries": 0 });
     json!({ "prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion,
-            "prompt_tokens_details": { "cached_tokens": 1 } })
+            "prompt_tokens_details": { "cached_tokens": 1 }, "timing": timing })
 }
 
 #[tokio::test]
@@ -80,7 +84,10 @@ async fn a_completion_echoes_and_scores_in_parallel_lists() {
         "text_offset": [0, 1, 2],
     });
     let choice = json!({ "index": 0, "text": "ab!", "logprobs": logprobs, "finish_reason": "length", "token_ids": [33] });
-    assert_eq!((status, &reply["choices"], &reply["usage"]), (200, &json!([choice]), &usage(2, 1)));
+    assert_eq!(
+        (status, &reply["choices"], &reply["usage"]),
+        (200, &json!([choice]), &usage(2, 1, &reply))
+    );
     assert_eq!((&reply["object"], &reply["model"]), (&json!("text_completion"), &json!(NAME)));
 }
 
@@ -128,7 +135,7 @@ async fn a_stream_sends_ids_before_their_text_and_a_stop_string_frees_the_job() 
         );
     }
     let last = call.event().await.unwrap();
-    assert_eq!((&last["choices"], &last["usage"]), (&json!([]), &usage(4, 3)));
+    assert_eq!((&last["choices"], &last["usage"]), (&json!([]), &usage(4, 3, &last)));
     assert_eq!(call.event().await, None);
     worker.expect_cancel(&job).await;
 }

@@ -15,12 +15,14 @@ use settings::Settings;
 use crate::architectures::Architecture;
 use crate::network::Mapped;
 use crate::split::Split;
-use crate::{Config, Result, Shard};
+use crate::{Config, Error, Result, Shard};
 
 /// One rank's part of a checked model, whose weights are mapped but not yet read.
 pub struct Checkpoint {
     config: Config,
     pub(crate) network: Mapped,
+    /// `config.json`, and the last norm's weights, which stand for the rest.
+    pub(crate) identity: Vec<u8>,
 }
 
 impl Checkpoint {
@@ -29,7 +31,10 @@ impl Checkpoint {
         let (settings, architecture, split) = describe(dir, shard)?;
         let tensors = shards::open(dir)?;
         let network = architecture.gather(&settings, &split, Reader::new(&tensors))?;
-        Ok(Self { config: split.config(), network })
+        let path = dir.join("config.json");
+        let mut identity = std::fs::read(&path).map_err(|cause| Error::unreadable(&path, cause))?;
+        identity.extend(network.norm.iter().flat_map(|weight| weight.to_le_bytes()));
+        Ok(Self { config: split.config(), network, identity })
     }
 
     /// The rank's shapes and constants.

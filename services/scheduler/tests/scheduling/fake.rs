@@ -4,11 +4,11 @@
 
 use std::collections::{HashSet, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use baton_model::{
-    Chunk, Engine, Input, Limits, Page, Peers, Pick, Picked, Profile, Result, Sampling, Shape,
-    Step, Strategy,
+    CacheLayout, Chunk, DirectStore, Engine, Input, Limits, Page, PageStore, Peers, Pick, Picked,
+    Profile, Result, Sampling, Shape, Span, Step, Strategy,
 };
 
 pub const PAGE_TOKENS: u32 = 2;
@@ -42,11 +42,49 @@ pub fn alone(tokens: &[u32], how: Pick, logprobs: Option<u8>) -> Picked {
     pick(&entries, how, logprobs)
 }
 
+/// The cache, which has one head.
+struct Store {
+    layout: CacheLayout,
+    entries: Mutex<Vec<u64>>,
+}
+
+fn slots(span: Span<'_>) -> impl Iterator<Item = usize> {
+    span.pages
+        .iter()
+        .flat_map(|page| (0..PAGE_TOKENS).map(move |at| (page.0 * PAGE_TOKENS + at) as usize))
+}
+
+impl PageStore for Store {
+    fn layout(&self) -> &CacheLayout {
+        &self.layout
+    }
+
+    fn read(&self, span: Span, bytes: &mut [u8]) -> Result<()> {
+        let entries = self.entries.lock().unwrap();
+        bytes.copy_from_slice(
+            &slots(span).flat_map(|slot| entries[slot].to_le_bytes()).collect::<Vec<_>>(),
+        );
+        Ok(())
+    }
+
+    fn write(&self, span: Span, bytes: &[u8]) -> Result<()> {
+        let mut entries = self.entries.lock().unwrap();
+        for (slot, entry) in slots(span).zip(bytes.as_chunks().0) {
+            entries[slot] = u64::from_le_bytes(*entry);
+        }
+        Ok(())
+    }
+
+    fn direct(&self) -> Option<&dyn DirectStore> {
+        None
+    }
+}
+
 pub struct Fake {
     profile: Profile,
     limits: Limits,
     table: Vec<Vec<Page>>,
-    cache: Vec<u64>,
+    cache: Arc<Store>,
     drawn: Vec<Option<u32>>,
     /// Launched, and run only when finished.
     pub in_flight: VecDeque<Step>,
@@ -67,7 +105,15 @@ impl Fake {
             strategies: Vec::new(),
             max_context: limits.context,
         };
-        let (table, cache, drawn, in_flight) = Default::default();
+        let head_bytes = PAGE_TOKENS as usize * size_of::<u64>();
+        let layout = CacheLayout {
+            format: "hashes".into(),
+            page_tokens: PAGE_TOKENS,
+            head_bytes,
+            heads: 0..1,
+        };
+        let cache = Arc::new(Store { layout, entries: Mutex::default() });
+        let (table, drawn, in_flight) = Default::default();
         Self { profile, limits, table, cache, drawn, in_flight }
     }
 
@@ -77,15 +123,15 @@ impl Fake {
         assert!(first <= pages.len(), "the row has a gap");
         pages.splice(first.., chunk.new_pages.iter().copied());
         let slot = |at: u32| pages[(at / PAGE_TOKENS) as usize].0 * PAGE_TOKENS + at % PAGE_TOKENS;
-        let mut entries: Vec<_> =
-            (0..chunk.cached).map(|at| self.cache[slot(at) as usize]).collect();
+        let mut cache = self.cache.entries.lock().unwrap();
+        let mut entries: Vec<_> = (0..chunk.cached).map(|at| cache[slot(at) as usize]).collect();
         let tokens = match &chunk.input {
             Input::Tokens(tokens) => tokens.clone(),
             Input::Sampled => vec![self.drawn[row].take().expect("the row has drawn a token")],
         };
         for (at, token) in (chunk.cached..).zip(tokens) {
             entries.push(hash((&entries, token)));
-            self.cache[slot(at) as usize] = entries[at as usize];
+            cache[slot(at) as usize] = entries[at as usize];
         }
         let answers = chunk.reads.iter().map(|read| {
             let seen = &entries[..=(chunk.cached + read.offset) as usize];
@@ -103,6 +149,14 @@ impl Fake {
 impl Engine for Fake {
     fn profile(&self) -> Profile {
         self.profile.clone()
+    }
+
+    fn identity(&self) -> &[u8] {
+        b"fake"
+    }
+
+    fn page_store(&mut self) -> Result<Arc<dyn PageStore>> {
+        Ok(self.cache.clone())
     }
 
     fn workspace_bytes(&self, limits: &Limits, _: Option<Strategy>) -> u64 {
@@ -129,14 +183,14 @@ impl Engine for Fake {
     }
 
     fn cache_checksum(&mut self) -> Result<u64> {
-        Ok(hash(&self.cache))
+        Ok(hash(&*self.cache.entries.lock().unwrap()))
     }
 
     fn reserve(&mut self, limits: &Limits) -> Result<()> {
         self.limits = *limits;
         self.table = vec![Vec::new(); limits.rows as usize];
         self.drawn = vec![None; limits.rows as usize];
-        self.cache = vec![u64::MAX; (limits.pages * PAGE_TOKENS) as usize];
+        *self.cache.entries.lock().unwrap() = vec![u64::MAX; (limits.pages * PAGE_TOKENS) as usize];
         Ok(())
     }
 

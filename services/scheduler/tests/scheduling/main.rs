@@ -2,6 +2,7 @@
 
 mod batching;
 mod fake;
+mod handoff;
 mod memory;
 mod properties;
 mod rig;

@@ -19,6 +19,7 @@ pub fn request(id: RequestId, prompt: impl IntoIterator<Item = u32>, max_tokens:
         stop_tokens: Vec::new(),
         logprobs: None,
         prompt_logprobs: None,
+        hand_off: false,
     }
 }
 

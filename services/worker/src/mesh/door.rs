@@ -3,6 +3,9 @@
 //! A rank calls those below it, at addresses that come from the coordinator. It opens with a digest
 //! of the secret, which is checked before anything else is read, then the epoch and its rank. A
 //! caller that gets any of these wrong is hung up on, and nothing else is disturbed.
+//!
+//! A worker that wants pages gives no epoch but [`TRANSFER`], then the incarnation that it expects,
+//! and goes on in gRPC.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -13,7 +16,7 @@ use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream, lookup_host};
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{sleep, timeout};
 
@@ -26,20 +29,28 @@ const CALLERS: usize = 256;
 /// The pause after a failure to accept, which is most often a want of file descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
-type Key = [u8; 32];
+/// No epoch has this number.
+const TRANSFER: u64 = 0;
+
+pub type Key = [u8; 32];
 type Current = Option<Arc<Mesh>>;
 
 /// Dropping it closes the port and ends the epoch.
 pub struct Door {
     pub address: SocketAddr,
-    key: Key,
+    pub key: Key,
     current: watch::Sender<Current>,
     accepting: AbortHandle,
 }
 
 impl Door {
     /// Listens at `host` or `host:port`, which must be on loopback unless there is a secret.
-    pub async fn open(at: &str, secret: Option<&str>) -> io::Result<Self> {
+    /// Also gives the connections of those that call this `incarnation` for pages.
+    pub async fn open(
+        at: &str,
+        secret: Option<&str>,
+        incarnation: u64,
+    ) -> io::Result<(Self, mpsc::Receiver<TcpStream>)> {
         let found = match at.parse::<IpAddr>() {
             Ok(ip) => Some(SocketAddr::new(ip, 0)),
             Err(_) if at.contains(':') => lookup_host(at).await?.next(),
@@ -54,8 +65,10 @@ impl Door {
         let listener = TcpListener::bind(address).await?;
         let (address, key) = (listener.local_addr()?, Sha256::digest(secret).into());
         let current = watch::Sender::new(None);
-        let accepting = tokio::spawn(accept(listener, key, current.subscribe())).abort_handle();
-        Ok(Self { address, key, current, accepting })
+        let (transfers, callers) = mpsc::channel(CALLERS);
+        let porter = Porter { key, incarnation, current: current.subscribe(), transfers };
+        let accepting = tokio::spawn(accept(listener, porter)).abort_handle();
+        Ok((Self { address, key, current, accepting }, callers))
     }
 
     /// The mesh of the latest epoch, whenever it is looked at.
@@ -101,7 +114,26 @@ impl Drop for Door {
     }
 }
 
-async fn accept(listener: TcpListener, key: Key, current: watch::Receiver<Current>) {
+/// Opens a connection on which to ask a worker for pages.
+pub async fn call_for_pages(address: &str, key: Key, incarnation: u64) -> io::Result<TcpStream> {
+    let mut stream = timeout(PATIENCE, TcpStream::connect(address)).await??;
+    stream.set_nodelay(true)?;
+    stream
+        .write_all(&[&key[..], &TRANSFER.to_be_bytes(), &incarnation.to_be_bytes()].concat())
+        .await?;
+    Ok(stream)
+}
+
+/// What it takes to admit a caller.
+#[derive(Clone)]
+struct Porter {
+    key: Key,
+    incarnation: u64,
+    current: watch::Receiver<Current>,
+    transfers: mpsc::Sender<TcpStream>,
+}
+
+async fn accept(listener: TcpListener, porter: Porter) {
     let mut callers = JoinSet::new();
     loop {
         if callers.len() == CALLERS {
@@ -109,22 +141,25 @@ async fn accept(listener: TcpListener, key: Key, current: watch::Receiver<Curren
         }
         match listener.accept().await {
             Ok((stream, _)) => {
-                drop(callers.spawn(timeout(PATIENCE, admit(stream, key, current.clone()))))
+                drop(callers.spawn(timeout(PATIENCE, admit(stream, porter.clone()))))
             }
             Err(_) => sleep(ACCEPT_PAUSE).await,
         }
     }
 }
 
-async fn admit(
-    mut stream: TcpStream,
-    key: Key,
-    mut current: watch::Receiver<Current>,
-) -> Option<()> {
+async fn admit(mut stream: TcpStream, porter: Porter) -> Option<()> {
+    let Porter { key, incarnation, mut current, transfers } = porter;
     let mut given = Key::default();
     stream.read_exact(&mut given).await.ok()?;
     bool::from(given.ct_eq(&key)).then_some(())?;
-    let (epoch, rank) = (stream.read_u64().await.ok()?, stream.read_u32().await.ok()? as usize);
+    let epoch = stream.read_u64().await.ok()?;
+    if epoch == TRANSFER {
+        (stream.read_u64().await.ok()? == incarnation).then_some(())?;
+        stream.set_nodelay(true).ok()?;
+        return transfers.send(stream).await.ok();
+    }
+    let rank = stream.read_u32().await.ok()? as usize;
     // The caller may have heard of the epoch first.
     let begun = |mesh: &Current| mesh.as_ref().is_some_and(|mesh| mesh.epoch >= epoch);
     let mesh = current.wait_for(begun).await.ok()?.clone();

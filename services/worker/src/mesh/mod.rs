@@ -19,7 +19,7 @@ use baton_model::{Error, Peers, Result};
 use bytes::Bytes;
 use tokio::sync::Notify;
 
-pub use door::Door;
+pub use door::{Door, Key, call_for_pages};
 
 /// A peer cannot start an exchange before it has this rank's part of the one before.
 const MOST_AHEAD: usize = 2;

@@ -16,7 +16,7 @@ struct Ranks(Vec<Door>, Runtime);
 impl Ranks {
     fn new(count: usize) -> Self {
         let runtime = Runtime::new().unwrap();
-        let open = |_| runtime.block_on(Door::open("127.0.0.1", Some(SECRET))).unwrap();
+        let open = |_| runtime.block_on(Door::open("127.0.0.1", Some(SECRET), 7)).unwrap().0;
         Self((0..count).map(open).collect(), runtime)
     }
 
@@ -110,4 +110,16 @@ fn a_peer_that_sends_too_much_ends_the_epoch_and_the_next_one_works() {
         assert!(mesh.end("").contains(cause));
     }
     all_exchange(&[0, 1].map(|rank| ranks.begin(3, rank)), 8);
+}
+
+#[tokio::test]
+async fn only_a_caller_with_the_secret_and_the_incarnation_may_ask_for_pages() {
+    let (door, mut callers) = Door::open("127.0.0.1", Some(SECRET), 7).await.unwrap();
+    let address = door.address.to_string();
+    for (key, incarnation) in [(door.key, 6), (Key::default(), 7)] {
+        let mut refused = call_for_pages(&address, key, incarnation).await.unwrap();
+        assert!(tokio::io::AsyncReadExt::read_u8(&mut refused).await.is_err());
+    }
+    let admitted = call_for_pages(&address, door.key, 7).await.unwrap();
+    assert_eq!(callers.recv().await.unwrap().peer_addr().unwrap(), admitted.local_addr().unwrap());
 }

@@ -1,8 +1,10 @@
 //! Workers joined to a real coordinator.
 
+mod fabric;
 #[path = "../../../scheduler/tests/scheduling/fake.rs"]
 mod fake;
 mod groups;
+mod handoff;
 mod mock;
 mod rig;
 

@@ -5,9 +5,12 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 use std::sync::{Arc, mpsc};
 
-use baton_model::{Engine, Error, Limits, Peers, Picked, Profile, Result, Shape, Step, Strategy};
+use baton_model::{
+    Engine, Error, Limits, PageStore, Peers, Picked, Profile, Result, Shape, Step, Strategy,
+};
 use bytes::Bytes;
 
+use crate::fabric::{Device, Fabric};
 use crate::fake::Fake;
 use crate::rig::LIMITS;
 
@@ -35,6 +38,7 @@ pub struct Machine {
     /// Times that any rank has tried the one-sided strategy.
     pub one_sided_tries: AtomicU32,
     pub last_rank_wrote: AtomicBool,
+    pub fabric: Arc<Fabric>,
 }
 
 pub struct Mock {
@@ -99,6 +103,14 @@ impl Engine for Mock {
             strategies: vec![Strategy::OneSided, Strategy::NcclSendRecv, Strategy::NcclAllGather],
             ..self.fake.profile()
         }
+    }
+
+    fn identity(&self) -> &[u8] {
+        self.fake.identity()
+    }
+
+    fn page_store(&mut self) -> Result<Arc<dyn PageStore>> {
+        Ok(Arc::new(Device { cache: self.fake.page_store()?, fabric: self.machine.fabric.clone() }))
     }
 
     fn workspace_bytes(&self, _: &Limits, strategy: Option<Strategy>) -> u64 {

@@ -3,7 +3,7 @@
 use std::sync::mpsc;
 
 use baton_coordinator::{Coordinator, Event, Finish, Handle, Job, Status, WorkerState};
-use baton_model::{Engine, Limits, Pick, Sampling};
+use baton_model::{Engine, Limits, Pick, Role, Sampling};
 use baton_worker::{Error, Settings};
 use tokio::net::TcpListener;
 use tokio::task::JoinHandle;
@@ -109,7 +109,7 @@ pub fn worker_settings(coordinator: impl ToString, secret: Option<&str>) -> Sett
     let (coordinator, secret) = (coordinator.to_string(), secret.map(Into::into));
     Settings {
         coordinator,
-        role: "both".into(),
+        role: Role::Both,
         group: 0,
         rank: 0,
         advertise: "127.0.0.1".into(),

@@ -1,6 +1,7 @@
 //! The decision core, with the test playing the workers.
 
 mod balance;
+mod handoffs;
 mod plans;
 mod requests;
 mod simulation;
@@ -9,13 +10,14 @@ mod warmup;
 use baton_model::{Parallelism, Sampling};
 use baton_proto::CLUSTER_PROTOCOL;
 use baton_proto::v1::cluster::{Answer, Hello, Limits, Measured, Nothing, Profile, Reserved};
-use baton_proto::v1::cluster::{Shape, Stepped, Submit, answer, report};
+use baton_proto::v1::cluster::{Ending, Output, Shape, Stepped, Submit, answer, output, report};
 
 use super::*;
 use crate::Layout;
 
 const A: WorkerId = WorkerId(0);
 const B: WorkerId = WorkerId(1);
+const GROUP: GroupId = GroupId { role: Role::Both, number: 0 };
 const SHAPES: [Shape; 2] = [Shape { sequences: 1, tokens: 8 }, Shape { sequences: 2, tokens: 1 }];
 
 fn hello(group: u32, rank: u32) -> Hello {
@@ -57,10 +59,12 @@ fn sound(order: &order::Kind, device: &Profile) -> Option<answer::Kind> {
     Some(match order {
         Describe(_) => answer::Kind::Profile(device.clone()),
         Measure(_) => answer::Kind::Measured(Measured { workspace_bytes: vec![1] }),
-        Reserve(_) => answer::Kind::Reserved(Reserved { shapes: SHAPES.into() }),
+        Reserve(_) => answer::Kind::Reserved(Reserved { shapes: SHAPES.into(), cache: None }),
         Tune(_) => answer::Kind::Tactics(vec![7]),
-        Serve(_) | Abort(_) | Submit(_) | Cancel(_) => return None,
-        _ => answer::Kind::Done(Nothing {}),
+        LoadModel(_) | Connect(_) | SetTactics(_) | WarmUp(_) | Disconnect(_) => {
+            answer::Kind::Done(Nothing {})
+        }
+        _ => return None,
     })
 }
 

@@ -25,7 +25,7 @@ impl Cluster {
 #[test]
 fn a_worker_that_does_not_belong_is_refused_by_name() {
     for (hello, cause) in [
-        (Hello { role: "prefill".into(), ..hello(1, 0) }, "role `prefill`"),
+        (Hello { role: "cook".into(), ..hello(1, 0) }, "role `cook`"),
         (Hello { rank: 3, ..hello(1, 0) }, "rank 3"),
         (Hello { protocol: 0, ..hello(1, 0) }, "protocol 0"),
         (hello(0, 0), "process 70"),

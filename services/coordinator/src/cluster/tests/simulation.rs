@@ -81,7 +81,7 @@ impl Run {
         for load in world.schedulers.iter().map(Scheduler::load) {
             assert_eq!((load.free_pages, load.free_rows), (pages, rows));
         }
-        for member in world.cluster.groups[&0].members() {
+        for member in world.cluster.groups[&GROUP].members() {
             assert_eq!((member.status.requests, member.backlog, member.held.len()), (0, 0, 0));
         }
         world.now
@@ -99,7 +99,8 @@ impl World {
         let (id, tokens) = match turn {
             None => self.cluster.submit(job).unwrap(),
             Some(turn) => {
-                let submit = Request::new(job, u32::MAX).unwrap().submit(turn);
+                let submit =
+                    Request::new(job, u32::MAX, Duration::ZERO).unwrap().submit(turn, false);
                 let (tokens, rank) = (submit.max_tokens, turn as usize % self.schedulers.len());
                 self.schedulers[rank].submit(wire::request(submit)).unwrap();
                 (turn, tokens)

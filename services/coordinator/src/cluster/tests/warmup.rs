@@ -116,7 +116,7 @@ fn shapes_are_halved_until_they_fit_and_the_limits_follow() {
             }
             order => sound(order, &device(64)),
         });
-        let limits = cluster.groups.get(&0).and_then(|group| group.warmup.served);
+        let limits = cluster.groups.get(&GROUP).and_then(|group| group.warmup.served);
         assert_eq!(limits.map(|limits| (limits.rows, limits.step_tokens)), served);
         assert_eq!(cluster.errors()[0].is_some(), served.is_none());
     }

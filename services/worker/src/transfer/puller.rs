@@ -1,0 +1,103 @@
+//! A generation worker's links and the pulls that are under way on them.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Instant;
+
+use baton_proto::v1::cluster::{Copied, Pull, Pulled, order::Kind as Order, report};
+use futures::future::join_all;
+use tokio::sync::{mpsc, watch};
+use tokio::task::JoinSet;
+
+use super::far::Far;
+use super::job::{Job, Stop};
+use super::link::Link;
+use super::{Stock, to_pages};
+use crate::mesh::Key;
+
+pub struct Puller {
+    stock: Arc<Stock>,
+    key: Key,
+    reports: mpsc::Sender<report::Kind>,
+    /// The device thread's, which must still close when the coordinator goes.
+    inbox: mpsc::WeakSender<Order>,
+    /// By incarnation.
+    links: HashMap<u64, Link>,
+    /// By request. Dropping one stops its pull.
+    going: HashMap<u64, watch::Sender<()>>,
+    pulls: JoinSet<()>,
+}
+
+impl Puller {
+    pub fn new(
+        stock: Arc<Stock>,
+        key: Key,
+        reports: mpsc::Sender<report::Kind>,
+        inbox: mpsc::WeakSender<Order>,
+    ) -> Self {
+        let (links, going, pulls) = Default::default();
+        Self { stock, key, reports, inbox, links, going, pulls }
+    }
+
+    /// Obeys an order about transfers, and gives back any other.
+    pub async fn take(&mut self, order: Order) -> Option<Order> {
+        match order {
+            Order::Pair(peer) => {
+                let Ok(store) = self.stock.store() else { return Some(Order::Pair(peer)) };
+                let far = Far::new(peer, self.key, store, self.stock.rank);
+                self.links.insert(far.peer.incarnation, Link::start(far, self.reports.clone()));
+            }
+            Order::Unpair(incarnation) => drop(self.links.remove(&incarnation)),
+            Order::Pull(pull) => self.start(pull),
+            Order::StopPull(request) => drop(self.going.remove(&request)),
+            Order::Reserve(_) => {
+                // The group starts afresh, and any page may be given out again.
+                self.going.clear();
+                while self.pulls.join_next().await.is_some() {}
+                return Some(order);
+            }
+            order => return Some(order),
+        }
+        None
+    }
+
+    fn start(&mut self, pull: Pull) {
+        while self.pulls.try_join_next().is_some() {}
+        self.going.retain(|_, going| !going.is_closed());
+        let (began, (going, stop)) = (Instant::now(), Stop::new());
+        self.going.insert(pull.request, going);
+        let link = |incarnation: &u64| self.links.get(incarnation).cloned();
+        let links =
+            pull.senders.iter().map(link).collect::<Option<Vec<_>>>().zip(link(&pull.lender));
+        let (reports, inbox) = (self.reports.clone(), self.inbox.clone());
+        self.pulls.spawn(async move {
+            let (copies, error) = match fetch(links, &pull, stop).await {
+                Ok(copies) => (copies, None),
+                Err(error) => (Vec::new(), Some(error)),
+            };
+            let (then, micros) =
+                (pull.then.filter(|_| error.is_none()), began.elapsed().as_micros() as u64);
+            // First, so that the coordinator expects the tokens. A queue that has closed means that
+            // the worker is stopping.
+            let pulled = Pulled { request: pull.request, error, copies, micros };
+            drop(reports.send(report::Kind::Pulled(pulled)).await);
+            if let Some((resume, inbox)) = then.zip(inbox.upgrade()) {
+                drop(inbox.send(Order::Resume(resume)).await);
+            }
+        });
+    }
+}
+
+/// Copies from each sender, and then asks the lender whether the pages stayed as they were.
+async fn fetch(
+    links: Option<(Vec<Link>, Link)>,
+    pull: &Pull,
+    stop: Stop,
+) -> Result<Vec<Copied>, String> {
+    let (senders, lender) = links.ok_or("there is no link to its sender")?;
+    let job = Job { from: to_pages(&pull.from), to: to_pages(&pull.to), stop };
+    let copies = join_all(senders.iter().map(|link| link.copy(job.clone()))).await;
+    let copies = copies.into_iter().collect::<Result<_, _>>()?;
+    lender.check(pull.lease, &job.stop).await?;
+    Ok(copies)
+}
