@@ -23,7 +23,6 @@ struct Arguments : Launch {
     int columns;  // of the output
     int parts;    // the depth is split in so many, and a row's partial sums are stored as rows
     int by_reads;
-    int adds;     // the output is the residual stream, and STORE_BF16 adds to it instead
     int band;     // tiles are numbered down so many row tiles before they go across
     int stage_rows;  // 64 will do if there are no more
     int warms_up;  // nearly every expert will have rows
@@ -95,11 +94,7 @@ struct Pipeline {
             const float* scales[TILE_ROWS / 32];
             if (GATHERS) UNROLL for (int i = 0; i < TILE_ROWS / 32; i++) scales[i] = a.input.scales + token_of(a, work, lane + 32 * i) * a.depth;
             const float* panel = a.weights.scales + first_block(a, work, lane);
-            int rows = div_ceil(work.rows, 4) * 4, column = work.column_tile * WIDTH;
-            if (!ROUTED && a.adds)
-                for (int row = lane; row < work.rows; row += 32)
-                    for (int at = column; at < min(a.columns, column + WIDTH); at += LINE / 4)
-                        prefetch_line((float*)a.output.values + (u64)(work.first_row + row) * a.columns + at);
+            int rows = div_ceil(work.rows, 4) * 4;
             fill(ring, work, [&](int slot, int block) {
                 if constexpr (GATHERS) {
                     UNROLL for (int i = 0; i < TILE_ROWS / 32; i++)
@@ -206,7 +201,6 @@ struct Pipeline {
                     Eight eight = channels(sum[group / 4], h, group % 4);
                     if (32 * group >= width) continue;
                     if (SINK == STORE_F32) ((Eight*)a.output.values)[at + 4 * group] = eight;
-                    else if (!ROUTED && a.adds) add_to((Eight*)a.output.values + at + 4 * group, eight.times(RESIDUAL_SCALE));
                     else ((uint4*)a.output.values)[at + 4 * group] = eight.to_bf16();
                 }
             }

@@ -76,12 +76,6 @@ struct alignas(16) Eight {
     DEVICE uint2 to_fp8() const { return {pack_fp8(at[0], at[1], at[2], at[3]), pack_fp8(at[4], at[5], at[6], at[7])}; }
 };
 
-// Adds in L2, without waiting. With one writer to an address the result is always the same.
-DEVICE void add_to(Eight* to, const Eight& x) {
-    UNROLL for (int i = 0; i < 8; i += 4)
-        asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to->at + i), "f"(x.at[i]), "f"(x.at[i + 1]), "f"(x.at[i + 2]), "f"(x.at[i + 3]) : "memory");
-}
-
 // The multiplier of 128 FP8 channels whose largest magnitude is given.
 DEVICE float fp8_scale(float largest) { return fmaxf(largest, 1e-10f) * (1 / FP8_MAX); }
 DEVICE float reciprocal(float x) { return __fdividef(1.0f, x); }

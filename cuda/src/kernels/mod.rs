@@ -44,7 +44,7 @@ pub struct Product {
 }
 
 impl Product {
-    /// `gemm` decides at run time whether to add or to store.
+    /// What `gemv` would add, `gemm` stores for the next norm to add.
     pub fn as_gemm(self) -> Self {
         Self { sink: if self.sink == Sink::Add { Sink::Bf16 } else { self.sink }, ..self }
     }

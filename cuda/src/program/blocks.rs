@@ -10,10 +10,6 @@ use crate::kernels::{Module, Sink};
 use crate::weights::{Matrix, Mlps};
 use crate::workspace::{Space, inner_elements, local_experts, padded};
 
-/// With more tokens than this, a product adds to the residual stream itself, which spares the next
-/// norm most of its traffic.
-const ADDED_IN_PLACE: usize = 2048;
-
 /// What a `norm` launch is to make of the residual stream.
 #[derive(Default)]
 struct Norm {
@@ -152,11 +148,7 @@ impl Program {
         let arguments = parts.after(self.arguments().wide([self.residual()?])).wide([norm.weight]);
         let arguments =
             arguments.wide(plain).wide(quantised).wide([counts]).int(norm.by_reads.into());
-        let each = 4
-            + 4 * parts.count.min(1)
-            + 2 * parts.count
-            + 2 * usize::from(norm.plain)
-            + usize::from(norm.quantised);
+        let each = 8 + 2 * parts.count + 2 * usize::from(norm.plain) + usize::from(norm.quantised);
         let role = if norm.before_experts { "norm before experts" } else { "norm" };
         self.push(
             (Module::Norm, 0),
@@ -212,18 +204,11 @@ impl Program {
         }
         let cut = self.cut(projection, true);
         let count = cut.parts * self.fan_out(projection);
-        if count == 1
-            && !projection.routed
-            && self.setting.config.shard.ranks == 1
-            && self.sizes.tokens > ADDED_IN_PLACE
-        {
-            return self.gemm(projection, cut, input, [self.residual()?, 0]);
-        }
         let rows = self
             .space(Space::Parts, self.rows(projection) * count * self.setting.config.hidden * 2)?;
         let some_elsewhere = projection.routed && self.setting.config.shard.ranks > 1;
         let present = if some_elsewhere { self.slots_here()? } else { 0 };
         self.parts = Parts { rows, present, count, strides: [count, 1] };
-        self.gemm(Projection { sink: Sink::Bf16, ..projection }, cut, input, [rows, 0])
+        self.gemm(projection, cut, input, [rows, 0])
     }
 }

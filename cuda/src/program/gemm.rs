@@ -110,7 +110,6 @@ impl Program {
             .int(columns)
             .int(cut.parts)
             .int(projection.by_reads.into())
-            .int((projection.sink == Sink::Add).into())
             .int(cut.tactic.band.into())
             .int(stage_rows)
             .int(self.warms_up(projection).into());
