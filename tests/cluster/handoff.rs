@@ -66,7 +66,7 @@ fn sides_of_any_rank_counts_answer_as_one_worker() {
 
 #[test]
 fn two_kv_heads_reach_the_right_ranks_between_any_tensor_parallelisms() {
-    let (folder, requests) = (Folder::of(Seeded::Qwen3Moe), [greedy(1, 17, 6), greedy(2, 300, 6)]);
+    let (folder, requests) = (Folder::of(Seeded::GraniteMoe), [greedy(1, 17, 6), greedy(2, 300, 6)]);
     let expected = alone(&folder, &requests);
     for (from, to) in [(1, 4), (4, 1), (2, 2), (2, 3), (3, 2), (4, 4)] {
         let sides = [
@@ -86,10 +86,11 @@ fn two_kv_heads_reach_the_right_ranks_between_any_tensor_parallelisms() {
 
 #[test]
 fn a_reply_that_ends_at_its_first_token_is_the_same_and_holds_nothing() {
-    let (plain, folder) = (greedy(1, 300, 6), Folder::of(Seeded::Llama));
-    let first = &alone(&folder, &[with(&plain, json!({ "max_tokens": 1 }))])[0];
-    let folder =
-        Folder::changed(Seeded::Llama, |draft| draft.config["eos_token_id"] = first.ids[0].into());
+    let folder = Folder::of(Seeded::Llama);
+    let firsts = alone(&folder, &[1, 2, 3, 4, 5, 6, 7, 8].map(|seed| greedy(seed, 300, 1)));
+    let (seed, first) = (1..).zip(&firsts).find(|(_, first)| first.text.is_ascii()).unwrap();
+    let (plain, eos) = (greedy(seed, 300, 6), json!({ "eos_token_id": first.ids }));
+    std::fs::write(format!("{}/generation_config.json", folder.path()), eos.to_string()).unwrap();
     let requests = [
         json!({ "ignore_eos": false }),
         json!({ "stop_token_ids": first.ids }),
@@ -100,7 +101,8 @@ fn a_reply_that_ends_at_its_first_token_is_the_same_and_holds_nothing() {
     ];
     let requests = requests.map(|fields| with(&plain, fields));
     let expected = alone(&folder, &requests);
-    assert!(expected.iter().map(|reply| reply.completion_tokens).eq([1, 1, 1, 1, 0, 6]));
+    let lengths: Vec<_> = expected.iter().map(|reply| reply.completion_tokens).collect();
+    assert_eq!(lengths, [1, 1, 1, 1, 0, 6]);
 
     let cluster = split(folder.path(), &["--prefill=1"]);
     assert_eq!(cluster.ask_alone(Via::Grpc, &requests), expected);
