@@ -12,9 +12,6 @@
 constexpr int WARPS = GEMV_WARPS, TILE_ROWS = 16, UNIT = TILE_ROWS * LINE, MAX_SLOTS = GEMV_SLOTS;
 constexpr int UNIT_CHANNELS = FP8 ? 128 : 64, DEPTH = CHANNELS / UNIT_CHANNELS, SPANS = div_ceil(CHANNELS, 128);
 
-// About how long memory takes to give every block one unit.
-constexpr int PACE_CYCLES = 120;
-
 constexpr int STAGED_ROW = CHANNELS * 2 + GEMV_ROW_GAP;
 
 // ADD reads bf16 rows. The others norm the residual stream.
@@ -263,7 +260,7 @@ DEVICE void gemv(const Arguments& a) {
     u32 begun = clock();
     ROLLED for (int slot = 0; slot < a.slots && fetched < total; slot++) {
         // A burst would hold up the reads of the kernel that is running.
-        while (a.paced && (u32)clock() - begun < (slot * WARPS + warp) * PACE_CYCLES) __nanosleep(100);
+        if (a.paced) pause(begun, (slot * WARPS + warp) * (UNIT / BYTES_A_CYCLE));
         fetch(slot);
     }
     shared.stage(a, staged, tokens);
