@@ -85,7 +85,7 @@ fn a_stalled_or_cut_transfer_is_computed_again_and_the_link_recovers() {
     let (folder, requests) = (Folder::of(Seeded::GraniteMoe), [long(1), short(2)]);
     for (fault, side) in [
         (STALL, "--generation=1"),
-        ("stream-cut:0:10", "--generation=1"),
+        ("stream-cut:0:10", "--generation-ranks=2"),
         ("stream-stalls:1:10", "--generation-tensor-parallel=2"),
     ] {
         let cluster = up(&folder, fault, &[side, "--transfer-timeout=2"]);

@@ -41,8 +41,9 @@ impl Cluster {
         let (handoffs_wait, request) = (self.waiting().next().is_some(), &self.requests[&id]);
         let (length, tokens) = (request.length(), request.tokens().len());
         let able = |(&id, group): (&GroupId, &Group)| {
-            let fits = !request.stays_local && group.context() > Some(tokens as u32);
-            (fits && self.partners(id, length).next().is_some()).then_some(id)
+            let fits = id.role == Role::Prefill && group.context() > Some(tokens as u32);
+            (fits && !request.stays_local && self.partners(id, length).next().is_some())
+                .then_some(id)
         };
         let sources: Vec<_> = self.groups.iter().filter_map(able).collect();
         let groups = self.groups.iter_mut().filter(|(id, group)| match id.role {

@@ -1,7 +1,7 @@
 //! The kernels against plain arithmetic, at awkward sizes, on every instruction set at hand.
 
 use baton_model::seeded::{Seeded, vector, weight};
-use baton_model::{Config, Dtype, Routing, SCALE_BLOCK, Weight};
+use baton_model::{Config, Dtype, PageStore, Routing, SCALE_BLOCK, Span, Weight};
 use half::bf16;
 use pulp::Arch;
 use rayon::prelude::*;
@@ -126,4 +126,22 @@ fn routing_breaks_ties_downwards_and_gives_nan_distinct_experts() {
     let mut experts: Vec<usize> = routes.slots.iter().map(|slot| slot.expert).collect();
     experts[3..].sort_unstable();
     assert_eq!(experts, [1, 3, 2, 0, 1, 2]);
+}
+
+#[test]
+fn a_cache_gives_back_the_heads_that_it_took_and_refuses_what_it_lacks() {
+    let dir = tempfile::tempdir().unwrap();
+    Seeded::GraniteMoe.write(dir.path()).unwrap();
+    let config = Config { first_kv_head: 2, layers: 1, ..Config::read(dir.path()).unwrap() };
+    let cache = Cache::new(&config, 4).unwrap();
+    let size = cache.layout().head_bytes;
+    let blocks: Vec<_> = (1..=4).flat_map(|block| vec![block; size]).collect();
+    cache.write(Span { pages: &[Page(3), Page(1)], heads: 2..4 }, &blocks).unwrap();
+
+    let mut block = vec![0; size];
+    cache.read(Span { pages: &[Page(1)], heads: 2..3 }, &mut block).unwrap();
+    assert!(block.iter().all(|&byte| byte == 3));
+    for (page, heads) in [(4, 2..3), (0, 1..2), (0, 4..5), (0, 2..4)] {
+        assert!(cache.read(Span { pages: &[Page(page)], heads }, &mut block).is_err());
+    }
 }

@@ -1,13 +1,15 @@
 //! What a prefill worker does for those that pull from it. It hands out pages without asking whose
 //! they are: the caller knows the secret, and trusts them only once it has checked the lease.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
 use baton_model::faults::{self, Point};
-use baton_model::{PageStore, Role};
+use baton_model::{Page, PageStore, Role};
 use baton_proto::v1::cluster::lender_server::{Lender, LenderServer};
 use baton_proto::v1::cluster::{Ask, Exported, Exporting, Lease, Piece, Span, Standing, ask};
+use bytes::{Bytes, BytesMut};
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 use tokio::task::{JoinSet, spawn_blocking};
@@ -62,16 +64,7 @@ impl Lender for Stock {
             pages.truncate(1);
         }
         let (pieces, stream) = mpsc::channel(1);
-        spawn_blocking(move || {
-            let size = page_bytes(store.as_ref(), &heads);
-            pages.chunks(PIECE_BYTES.div_ceil(size)).try_for_each(|pages| {
-                let mut data = vec![0; pages.len() * size];
-                let read = store.read(baton_model::Span { pages, heads: heads.clone() }, &mut data);
-                pieces
-                    .blocking_send(read.map(|()| Piece { data: data.into() }).map_err(failure))
-                    .ok()
-            })
-        });
+        spawn_blocking(move || send_pieces(store.as_ref(), &pages, heads, &pieces));
         Ok(Response::new(ReceiverStream::new(stream)))
     }
 
@@ -90,6 +83,25 @@ impl Lender for Stock {
         });
         Ok(Response::new(ReceiverStream::new(stream)))
     }
+}
+
+/// Reads one piece while those before it are on their way, into a buffer that one of them has left.
+fn send_pieces(
+    store: &dyn PageStore,
+    pages: &[Page],
+    heads: Range<usize>,
+    pieces: &mpsc::Sender<Result<Piece, Status>>,
+) -> Option<()> {
+    let (size, mut used) = (page_bytes(store, &heads), VecDeque::<Bytes>::new());
+    pages.chunks(PIECE_BYTES.div_ceil(size)).try_for_each(|pages| {
+        let spare = used.pop_front_if(|oldest| oldest.is_unique());
+        let mut buffer = spare.map(BytesMut::from).unwrap_or_default();
+        buffer.resize(pages.len() * size, 0);
+        let read = store.read(baton_model::Span { pages, heads: heads.clone() }, &mut buffer);
+        let data = buffer.freeze();
+        used.push_back(data.clone());
+        pieces.blocking_send(read.map(|()| Piece { data }).map_err(failure)).ok()
+    })
 }
 
 /// Sends what is asked for, on a thread that is freed when the caller goes.

@@ -113,7 +113,6 @@ async fn a_stalled_communicator_is_aborted_and_formed_again() {
 }
 
 #[tokio::test]
-#[expect(clippy::await_holding_lock, reason = "only the links' own threads wait for the gate")]
 async fn pages_read_after_their_lease_has_ended_are_computed_again() {
     let sides = Sides::start(&[], Some(Fault::Aborts), LONG).await;
     let gate = sides.fabric.gate.write();
