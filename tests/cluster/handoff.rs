@@ -66,7 +66,8 @@ fn sides_of_any_rank_counts_answer_as_one_worker() {
 
 #[test]
 fn two_kv_heads_reach_the_right_ranks_between_any_tensor_parallelisms() {
-    let (folder, requests) = (Folder::of(Seeded::GraniteMoe), [greedy(1, 17, 6), greedy(2, 300, 6)]);
+    let (folder, requests) =
+        (Folder::of(Seeded::GraniteMoe), [greedy(1, 17, 6), greedy(2, 300, 6)]);
     let expected = alone(&folder, &requests);
     for (from, to) in [(1, 4), (4, 1), (2, 2), (2, 3), (3, 2), (4, 4)] {
         let sides = [
