@@ -9,8 +9,6 @@
 constexpr int THREADS = DECODE_THREADS, WARPS = THREADS / 32, WARP_KEYS = PAGE_TOKENS / WARPS, AT_ONCE = THREADS / HEAD_LANES;
 constexpr int HALVES = div_ceil(GROUP, 8);  // of eight query heads each
 constexpr int STAGE = PAGE_HEAD_BYTES / SHRINK;
-// When a paced block asks for its first page: just after the projection has asked for its input.
-constexpr int FIRST_CYCLES = 1400;
 
 struct Arguments : Launch {
     Rotary rotary;
@@ -22,7 +20,6 @@ struct Arguments : Launch {
     const u8* next_cache;  // of the next layer
     int stages;
     int pages_ahead;
-    int paced;  // it starts as the projection does
     int beside_prefill;  // which has awaited the same inputs, and may still be running
 };
 
@@ -163,6 +160,8 @@ DEVICE void store(const Arguments& a, Shared& shared, const Attention& attention
 KERNEL __launch_bounds__(THREADS) decode(ARGUMENTS a) {
     __shared__ Shared shared;
     a.admit_next();
+    // What is small is asked for first, as it would queue behind the pages.
+    Rotation rotation(a.rotary);
     int index = blockIdx.x / KV_HEADS, kv_head = blockIdx.x % KV_HEADS;
     if (index >= a.step->splits) {
         if (index == 0) a.await_inputs();
@@ -170,6 +169,7 @@ KERNEL __launch_bounds__(THREADS) decode(ARGUMENTS a) {
     }
     Split split = a.step->split[index];
     const int* pages = a.step->page + split.first_page;
+    u64 last_page = page_offset(pages[split.pages - 1], kv_head);
     int keys = split.position + 1 - split.first_key;
     auto fetch = [&](int index, int page, int slot) {
         int bytes = min(PAGE_TOKENS, keys - index * PAGE_TOKENS) * (LINE / SHRINK);
@@ -179,28 +179,14 @@ KERNEL __launch_bounds__(THREADS) decode(ARGUMENTS a) {
         if (bytes == BLOCK / SHRINK) return copy_bulk(to, from, STAGE, shared.landed[slot], read_once());
         UNROLL for (int at = 0; at < STAGE; at += BLOCK / SHRINK) copy_bulk(to + at, from + at, bytes, shared.landed[slot], read_once());
     };
-    // A burst would hold up the reads of the projection that is running, and then this block's own.
-    // So if paced, the first pages come at memory's pace and the rest after the queries.
-    int first_pages = min(a.stages, split.pages), started = 0;
-    u32 begun = clock();
-    constexpr int ALL = MAX_DECODE_STAGES * STAGE;
-    auto start = [&](int bytes) {
-        ROLLED for (; threadIdx.x == 0 && started < first_pages && (!a.paced || started * STAGE < bytes); started++) {
-            int page = pages[started];
-            if (a.paced && bytes < ALL) pause(begun, FIRST_CYCLES + started * STAGE / BYTES_A_CYCLE);
-            fetch(started, page, started);
-        }
-    };
-    if (threadIdx.x < first_pages) shared.landed[threadIdx.x].init(1), publish_barriers();
-    __syncwarp();
-    start(32 << 10);
-    u64 last_page = page_offset(pages[split.pages - 1], kv_head);
-    Rotation rotation(a.rotary, split.position);
-    start(64 << 10);
+    if (threadIdx.x < min(a.stages, split.pages)) {
+        shared.landed[threadIdx.x].init(1), publish_barriers();
+        fetch(threadIdx.x, pages[threadIdx.x], threadIdx.x);
+    }
+    rotation.turn_to(split.position);
     if (!a.beside_prefill) a.await_inputs();
     bool holds_token = keys <= split.pages * PAGE_TOKENS;
     prepare(a, shared, rotation, split.token, kv_head, holds_token);
-    start(ALL);
 
     Attention attention(shared);
     Ring ring;

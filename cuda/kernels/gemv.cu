@@ -12,6 +12,9 @@
 constexpr int WARPS = GEMV_WARPS, TILE_ROWS = 16, UNIT = TILE_ROWS * LINE, MAX_SLOTS = GEMV_SLOTS;
 constexpr int UNIT_CHANNELS = FP8 ? 128 : 64, DEPTH = CHANNELS / UNIT_CHANNELS, SPANS = div_ceil(CHANNELS, 128);
 
+// About how long memory takes to give every block one unit.
+constexpr int PACE_CYCLES = 120;
+
 constexpr int STAGED_ROW = CHANNELS * 2 + GEMV_ROW_GAP;
 
 // ADD reads bf16 rows. The others norm the residual stream.
@@ -44,14 +47,18 @@ struct Routing {
 
     DEVICE void choose(const float* router_logits, int tokens) {
         int token = threadIdx.x / 32, lane = threadIdx.x % 32;
+        Picks picks;
         if (token < tokens) {
             float logits[LOGITS_PER_LANE];
             UNROLL for (int i = 0; i < LOGITS_PER_LANE; i++) logits[i] = __ldcg(router_logits + token * ROUTER_WIDTH + lane + 32 * i);
-            Choice choice = choose_experts(logits);
-            if (lane < TOP_K) slot[choice.expert][token] = lane, weight[token * TOP_K + lane] = choice.weight;
-            if (TOKENS == 1 && lane < TOP_K) experts[lane] = choice.expert;
+            picks.pick(logits);
+            if (lane < TOP_K) slot[picks.expert()][token] = lane;
+            if (TOKENS == 1 && lane < TOP_K) experts[lane] = picks.expert();
         }
         __syncthreads();
+        // The weights are not needed until the end, so the other warps do not wait for them.
+        if (CHOOSES && token < tokens)
+            if (float own = picks.weight(); lane < TOP_K) weight[token * TOP_K + lane] = own;
         if (TOKENS == 1) return;
         if (token == 0) {
             int found = 0;
@@ -260,7 +267,7 @@ DEVICE void gemv(const Arguments& a) {
     u32 begun = clock();
     ROLLED for (int slot = 0; slot < a.slots && fetched < total; slot++) {
         // A burst would hold up the reads of the kernel that is running.
-        if (a.paced) pause(begun, (slot * WARPS + warp) * (UNIT / BYTES_A_CYCLE));
+        while (a.paced && (u32)clock() - begun < (slot * WARPS + warp) * PACE_CYCLES) __nanosleep(100);
         fetch(slot);
     }
     shared.stage(a, staged, tokens);

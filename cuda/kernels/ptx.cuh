@@ -31,13 +31,6 @@ DEVICE bool one_lane() {
     return chosen;
 }
 
-// About what memory gives each multiprocessor when all are reading.
-constexpr int BYTES_A_CYCLE = 17;
-
-DEVICE void pause(u32 since, u32 cycles) {
-    while ((u32)clock() - since < cycles) __nanosleep(100);
-}
-
 // A transaction barrier. Use n of it completes the phase of parity n % 2.
 struct Barrier {
     u64 state;

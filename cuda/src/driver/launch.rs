@@ -15,14 +15,14 @@ pub const HALF_SHARED: usize = 113 << 10;
 
 /// A kernel's one parameter: a C struct, written field by field.
 #[derive(Clone, Copy)]
-pub struct Arguments {
-    words: [u32; 40],
+pub struct Arguments<const WORDS: usize = 40> {
+    words: [u32; WORDS],
     used: usize,
 }
 
-impl Arguments {
+impl<const WORDS: usize> Arguments<WORDS> {
     pub fn new() -> Self {
-        Self { words: [0; 40], used: 0 }
+        Self { words: [0; WORDS], used: 0 }
     }
 
     pub fn int(mut self, value: usize) -> Self {
@@ -37,6 +37,16 @@ impl Arguments {
         values
             .into_iter()
             .fold(self, |all, value| all.int(value as usize).int((value >> 32) as usize))
+    }
+
+    /// An array of `length`, of which the rest is zero.
+    pub fn array(mut self, length: usize, values: impl Iterator<Item = u32>) -> Self {
+        self.words[self.used..][..length]
+            .iter_mut()
+            .zip(values)
+            .for_each(|(word, value)| *word = value);
+        self.used += length;
+        self
     }
 
     fn bytes(&self) -> usize {
@@ -110,7 +120,12 @@ impl Function {
     /// Queues the kernel. If `early`, it may start while the kernel before it runs.
     ///
     /// The kernel is trusted to stay within the buffers that `arguments` point to.
-    pub fn launch(&self, grid: Grid, mut arguments: Arguments, early: bool) -> Result<()> {
+    pub fn launch<const WORDS: usize>(
+        &self,
+        grid: Grid,
+        mut arguments: Arguments<WORDS>,
+        early: bool,
+    ) -> Result<()> {
         if arguments.bytes() != self.argument_bytes {
             let (given, taken) = (arguments.bytes(), self.argument_bytes);
             return Err(Error::Step(format!(

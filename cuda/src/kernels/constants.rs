@@ -43,6 +43,8 @@ constants! {
     /// Blocks that share a row of logits, and threads in each.
     SAMPLE_BLOCKS: usize = 8;
     SAMPLE_THREADS: usize = 512;
+    /// The most pages that a launch of `copy_pages` names on each side, within 4 KiB of arguments.
+    LISTED_PAGES: usize = 496;
     /// Threads in a block of `norm`, `widen` or `copy_pages`.
     PLAIN_THREADS: usize = 256;
 }

@@ -149,7 +149,6 @@ impl Program {
         let arguments = arguments
             .int(stages)
             .int(if looks_ahead { PREFETCHED / stage } else { 0 })
-            .int((self.few() && self.sizes.tokens == 1).into())
             .int((self.sizes.tiles > 0).into());
         let grid = Grid {
             shared_bytes: aligned(DECODE_SHARED),

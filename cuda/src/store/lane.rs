@@ -5,12 +5,9 @@ use std::ops::Range;
 use baton_model::{Config, Error, Page, Result, Span};
 use bytemuck::{Pod, Zeroable};
 
-use crate::driver::{Arguments, Buffer, Gpu, Grid};
-use crate::kernels::constants::PLAIN_THREADS;
+use crate::driver::{Arguments, Gpu, Grid};
+use crate::kernels::constants::{LISTED_PAGES, PLAIN_THREADS};
 use crate::kernels::{Library, Module};
-
-/// The most pages that one launch names on each side.
-const LISTED: usize = 2048;
 
 /// The shape of a cache, this rank's or a peer's.
 #[repr(C)]
@@ -48,7 +45,8 @@ impl Geometry {
     /// A span's units, which are its pages' layers, in runs of at most `bytes` or else one unit.
     pub fn runs(&self, span: &Span, bytes: usize) -> impl Iterator<Item = Run> + use<> {
         let (geometry, heads, units) = (*self, span.heads.len(), span.pages.len() * self.layers);
-        let most = (bytes / (heads * self.head_bytes).max(1)).clamp(1, (LISTED - 1) * self.layers);
+        let most =
+            (bytes / (heads * self.head_bytes).max(1)).clamp(1, (LISTED_PAGES - 1) * self.layers);
         (0..units).step_by(most).map(move |first| Run {
             geometry,
             heads,
@@ -87,7 +85,6 @@ impl Run {
 pub struct Lane {
     pub gpu: Gpu,
     library: Library,
-    lists: Buffer,
 }
 
 impl Lane {
@@ -95,27 +92,22 @@ impl Lane {
         let gpu = gpu.aside()?;
         let mut library = Library::new(&gpu, config);
         library.require([Module::Pages].into_iter())?;
-        Ok(Self { lists: Buffer::new(&gpu, 2 * LISTED * 4)?, library, gpu })
+        Ok(Self { library, gpu })
     }
 
     /// Queues a copy.
     pub fn copy(&self, run: &Run, from: Side, to: Side) -> Result<()> {
         let Geometry { layers, head_bytes, .. } = run.geometry;
-        let mut arguments = Arguments::new();
-        for (side, list) in [(from, 0), (to, LISTED * 4)] {
-            arguments = arguments.wide(match side {
-                Side::Packed(first) => [first, 0, (run.heads * head_bytes / 16) as u64, 0],
+        let mut arguments = Arguments::<1024>::new();
+        for side in [from, to] {
+            let (first, strides, pages) = match side {
+                Side::Packed(first) => (first, [run.heads * head_bytes, 0], &[][..]),
                 Side::Cache { first, pages, strides } => {
-                    let pages = &pages[run.units.start / layers..run.units.end.div_ceil(layers)];
-                    self.lists.put(list, &pages.iter().map(|page| page.0).collect::<Vec<_>>())?;
-                    [
-                        first,
-                        self.lists.address() + list as u64,
-                        (strides[0] / 16) as u64,
-                        (strides[1] / 16) as u64,
-                    ]
+                    (first, strides, &pages[run.units.start / layers..])
                 }
-            });
+            };
+            arguments = arguments.wide([first]).wide(strides.map(|bytes| bytes as u64 / 16));
+            arguments = arguments.array(LISTED_PAGES, pages.iter().map(|page| page.0));
         }
         let arguments =
             arguments.int(run.units.start % layers).int(layers).int(run.heads).int(head_bytes / 16);
