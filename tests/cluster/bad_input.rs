@@ -127,3 +127,11 @@ fn a_full_queue_refuses_more_and_finishes_what_it_holds() {
     Reply::assert_same(&queued, &alone, "after waiting");
     cluster.returns_to_baseline();
 }
+
+#[test]
+fn chat_says_so_when_it_is_given_the_http_port() {
+    let folder = Folder::of(Seeded::Llama);
+    let cluster = Cluster::start(&mut baton(&["coordinator", folder.path()]));
+    let ended = Process::run(&mut baton(&["chat", "Hello", "--grpc", &cluster.http]), "");
+    ended.failed_with(&[&cluster.http, "not the HTTP address"]);
+}

@@ -72,3 +72,32 @@ fn up_hands_its_secret_to_its_own_workers() {
     Process::run(&mut stranger, "").failed_with(&["secret"]);
     assert_eq!(cluster.each("group"), [0]);
 }
+
+#[test]
+fn a_worker_that_finds_a_fine_tune_in_the_models_place_is_refused() {
+    let base = Folder::of(Seeded::Qwen3Moe);
+    let tuned = Folder::changed(Seeded::Qwen3Moe, |draft| {
+        let values = draft.tensors.iter_mut().filter(|(name, _)| name.contains("v_proj"));
+        values.for_each(|(_, tensor)| tensor.bytes.iter_mut().step_by(2).for_each(|low| *low ^= 1));
+    });
+    let home = tempfile::tempdir().unwrap();
+    let link = home.path().join("model");
+    let point_at = |folder: &Folder| {
+        std::os::unix::fs::symlink(folder.path(), home.path().join("next")).unwrap();
+        std::fs::rename(home.path().join("next"), &link).unwrap();
+    };
+    point_at(&base);
+    let cluster = Cluster::start(&mut baton(&["coordinator", link.to_str().unwrap(), "--ranks=2"]));
+    let _first = Process::spawn(&mut cluster.worker(0, 0));
+    cluster.until(1, "warming");
+    point_at(&tuned);
+    Process::run(&mut cluster.worker(0, 1), "").failed_with(&["rank 1 of group 0", "checkpoint"]);
+
+    point_at(&base);
+    let _second = Process::spawn(&mut cluster.worker(0, 1));
+    cluster.until(2, "ready");
+    point_at(&tuned);
+    for role in ["--role=both", "--role=prefill"] {
+        Process::run(cluster.worker(1, 0).arg(role), "").failed_with(&["group 1", "checkpoint"]);
+    }
+}

@@ -48,3 +48,14 @@ fn a_broken_download_goes_on_where_it_stopped() {
     assert_eq!(hub.take_asked(), ["listing", &format!("{} from {}", WEIGHTS[2], size / 2 - 1)]);
     Reply::assert_same(&cluster.ask_alone(Via::Grpc, &request), &from_folder, "from the hub");
 }
+
+#[test]
+fn a_default_that_cannot_be_applied_is_refused_before_the_weights_are_fetched() {
+    let folder = Folder::of(Seeded::Llama);
+    let defaults = format!("{}/generation_config.json", folder.path());
+    std::fs::write(defaults, r#"{ "repetition_penalty": 1.1 }"#).unwrap();
+    let hub = Hub::serve(folder);
+    let ended = Process::run(&mut hub.baton(&["up", Hub::MODEL]), "");
+    ended.failed_with(&["repetition_penalty", "key removed"]);
+    assert_eq!(hub.take_asked(), TEXT[..4]);
+}

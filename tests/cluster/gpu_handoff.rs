@@ -1,6 +1,6 @@
 //! Hand-offs between workers on a GPU, which they may share, against the CPU.
 
-use baton_tests::{Cluster, Folder, Seeded, Via, baton, random_ids};
+use baton_tests::{Cluster, Folder, Process, Seeded, Via, baton, random_ids};
 
 use crate::gpu::{BF16, GPU, distances, mean};
 use crate::greedy;
@@ -58,4 +58,28 @@ fn heads_are_gathered_and_shared_out_between_tensor_parallel_ranks() {
         hands_off(transport, "--prefill-tensor-parallel=2");
         hands_off(transport, "--generation-tensor-parallel=2");
     }
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn sides_that_start_together_on_one_card_get_the_pages_of_a_start_in_turn() {
+    let _whole = GPU.write();
+    let folder = Folder::of(Seeded::Qwen3Moe);
+    let pages = |together: bool| {
+        // More than a card holds, so that memory decides.
+        let options = ["coordinator", folder.path(), "--cache-tokens=2000000000"];
+        let cluster = Cluster::start(&mut baton(&options));
+        let sides = [(0, "prefill"), (1, "generation")];
+        let _workers = sides.map(|(index, role)| {
+            if !together {
+                cluster.until(index, "ready");
+            }
+            let mut worker = cluster.worker(0, 0);
+            worker.args(["--device=cuda", "--local-workers=2", "--role", role]);
+            Process::spawn(worker.arg(format!("--local-index={index}")))
+        });
+        cluster.until(2, "ready");
+        sides.map(|(_, role)| cluster.each_of(role, "total_pages"))
+    };
+    assert_eq!(pages(true), pages(false));
 }

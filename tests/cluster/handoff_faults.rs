@@ -4,7 +4,7 @@ use std::net::TcpListener;
 
 use baton_tests::{Cluster, Folder, Process, Reply, Seeded, Signal, Via};
 use baton_tests::{baton, eventually, signal};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::greedy;
 use crate::handoff::{ALWAYS, alone};
@@ -208,21 +208,4 @@ fn hand_offs_go_on_through_aborted_exchanges_on_both_sides() {
     );
     assert!(cluster.each("epoch").iter().all(|&epoch| epoch > 2));
     cluster.returns_to_baseline();
-}
-
-#[test]
-fn a_worker_whose_folder_holds_another_model_does_not_pair() {
-    let folder = Folder::of(Seeded::Llama);
-    let cluster = coordinator(&folder, &[]);
-    let _generation = worker(&cluster, "generation", 0, "");
-    cluster.until(1, "ready");
-    let path = format!("{}/config.json", folder.path());
-    let mut config: Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
-    config["rms_norm_eps"] = json!(0.5);
-    std::fs::write(path, config.to_string()).unwrap();
-
-    let _prefill = worker(&cluster, "prefill", 0, "");
-    cluster.process.logged("they differ in model");
-    cluster.ask(Via::Grpc, &short(1));
-    assert_eq!(cluster.each_of("prefill", "placed"), [0]);
 }

@@ -86,3 +86,34 @@ fn up_serves_until_its_last_worker_dies() {
     signal(workers[1], Signal::KILL);
     cluster.process.wait().failed_with(&["worker", "SIGKILL"]);
 }
+
+#[test]
+fn a_suspended_up_keeps_its_workers_for_longer_than_one_started_by_hand_waits() {
+    let folder = Folder::of(Seeded::Llama);
+    let cluster = Cluster::up(folder.path(), &[]);
+    let own = cluster.each("pid");
+    let mut by_hand = Process::spawn(&mut cluster.worker(1, 0));
+    cluster.until(2, "ready");
+    signal(cluster.process.pid(), Signal::STOP);
+    by_hand.wait().failed_with(&["lost the coordinator"]);
+    signal(cluster.process.pid(), Signal::CONT);
+    cluster.until(1, "ready");
+    cluster.ask(Via::Grpc, &greedy(1, 20, 8));
+    assert_eq!(cluster.each("pid"), own);
+}
+
+#[test]
+fn ranks_use_no_shared_memory_and_keep_nccl_from_it_unless_told() {
+    let folder = Folder::of(Seeded::GraniteMoe);
+    for told in [None, Some("0")] {
+        let mut up = baton(&["up", folder.path(), "--ranks=2"]);
+        up.env_remove("NCCL_SHM_DISABLE").envs(told.map(|value| ("NCCL_SHM_DISABLE", value)));
+        let cluster = Cluster::start(&mut up);
+        for pid in cluster.each("pid") {
+            let read = |file| std::fs::read(format!("/proc/{pid}/{file}")).unwrap();
+            let holds = |file, text: &str| String::from_utf8_lossy(&read(file)).contains(text);
+            assert!(holds("environ", &format!("NCCL_SHM_DISABLE={}", told.unwrap_or("1"))));
+            assert!(!holds("maps", "/dev/shm"));
+        }
+    }
+}

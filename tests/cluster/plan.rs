@@ -30,4 +30,13 @@ fn a_plan_needs_only_the_config_and_more_ranks_leave_more_cache() {
         assert!((37.0..40.0).contains(&figures.iter().sum()), "{figures:?}");
     }
     plan(&["--gpu-memory=24"]).failed_with(&["weights", "more ranks"]);
+
+    for (variable, option, split) in [
+        ("BATON_RANKS", "--tensor-parallel=2", "on 2 tensor-parallel ranks"),
+        ("BATON_TENSOR_PARALLEL", "--ranks=2", "on 2 ranks"),
+    ] {
+        let ended = Process::run(hub.baton(&["plan", Hub::MODEL, option]).env(variable, "4"), "");
+        assert!(ended.stdout.contains(split), "{ended:#?}");
+    }
+    assert_eq!(plan(&["--ranks=2", "--tensor-parallel=2"]).status.code(), Some(2));
 }

@@ -13,9 +13,13 @@ use crate::cli::{Chat, url};
 use crate::{ERROR_PREFIX, terminal};
 
 pub async fn run(options: Chat) -> Result<()> {
-    let client = InferenceClient::connect(url(&options.grpc)).await.map_err(|error| {
+    let mut client = InferenceClient::connect(url(&options.grpc)).await.map_err(|error| {
         let error = anyhow!(error);
         anyhow!("no cluster answers at {}: {}", options.grpc, error.root_cause())
+    })?;
+    let model = client.get_model(v1::GetModelRequest {}).await.map_err(|_| {
+        let at = &options.grpc;
+        anyhow!("{at} does not answer as Baton's gRPC port; give --grpc that, not the HTTP address")
     })?;
     let turns = options.system.iter().map(|text| turn("system", text)).collect();
     let mut conversation = Conversation { client, options: &options, turns };
@@ -25,7 +29,6 @@ pub async fn run(options: Chat) -> Result<()> {
 
     let interactive = std::io::stdin().is_terminal();
     if interactive {
-        let model = conversation.client.get_model(v1::GetModelRequest {}).await.map_err(refusal)?;
         terminal::say(format_args!("Talking to {}. Ctrl-D ends.", model.into_inner().name));
     }
     let mut lines = BufReader::new(tokio::io::stdin()).lines();

@@ -3,7 +3,8 @@
 mod cluster;
 
 use baton_model::Role;
-use clap::{Args, Parser, Subcommand, value_parser};
+use clap::parser::ValueSource;
+use clap::{Arg, Args, CommandFactory, FromArgMatches, Parser, Subcommand, value_parser};
 
 use crate::device::{Choice, KvCache};
 pub use cluster::{Cluster, Group};
@@ -24,6 +25,28 @@ pub struct Cli {
 }
 
 impl Cli {
+    /// Parses the command line, or exits. An option also overrides the variables of those that it
+    /// cannot be used with.
+    pub fn read() -> Self {
+        let mut cli = Self::command();
+        if let Some((name, found)) = cli.clone().ignore_errors(true).get_matches().subcommand() {
+            let typed = |option: &&Arg| {
+                found.value_source(option.get_id().as_str()) == Some(ValueSource::CommandLine)
+            };
+            cli = cli.mut_subcommand(name, |command| {
+                let all = command.clone();
+                let bars =
+                    |one: &Arg, other: &Arg| all.get_arg_conflicts_with(one).contains(&other);
+                command.mut_args(|option| {
+                    let mut given = all.get_arguments().filter(typed);
+                    let beaten = given.any(|given| bars(given, &option) || bars(&option, given));
+                    if beaten { option.env(None) } else { option }
+                })
+            });
+        }
+        Self::from_arg_matches(&cli.get_matches()).unwrap_or_else(|error| error.exit())
+    }
+
     pub fn log_filter(&self) -> String {
         let default = match self.command {
             Command::Coordinator(_) | Command::Worker(_) => "error,baton=info",
@@ -169,8 +192,6 @@ pub fn url(address: &str) -> String {
 
 #[cfg(test)]
 mod tests {
-    use clap::CommandFactory;
-
     use super::*;
 
     #[test]

@@ -14,7 +14,6 @@ mod worker;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::Parser;
 use tokio::signal::unix::{SignalKind, signal};
 
 use cli::{Cli, Command};
@@ -23,9 +22,20 @@ use cli::{Cli, Command};
 const ERROR_PREFIX: &str = "error: ";
 
 fn main() -> ExitCode {
-    let Err(error) = run(Cli::parse()) else { return ExitCode::SUCCESS };
+    keep_nccl_out_of_shared_memory();
+    let Err(error) = run(Cli::read()) else { return ExitCode::SUCCESS };
     terminal::say(format_args!("{ERROR_PREFIX}{error:#}"));
     ExitCode::FAILURE
+}
+
+/// A container's `/dev/shm` is 64 MiB unless someone has thought of it, and NCCL would outgrow that.
+#[expect(unsafe_code)]
+fn keep_nccl_out_of_shared_memory() {
+    const VARIABLE: &str = "NCCL_SHM_DISABLE";
+    if std::env::var_os(VARIABLE).is_none() {
+        // SAFETY: the process has no other thread yet. NCCL takes this from nowhere else.
+        unsafe { std::env::set_var(VARIABLE, "1") };
+    }
 }
 
 fn run(cli: Cli) -> Result<()> {

@@ -31,7 +31,7 @@ pub async fn run(options: Worker) -> Result<()> {
         bar.into_iter().for_each(Bar::finish);
         anyhow::Ok(engine)
     };
-    let settings = Settings { coordinator, role, group, rank, advertise, secret };
+    let settings = Settings { coordinator, role, group, rank, advertise, secret, supervised };
     Err(baton_worker::run(settings, load).await.into())
 }
 

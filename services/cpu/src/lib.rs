@@ -10,6 +10,7 @@ mod backend;
 mod batch;
 mod buffer;
 mod cache;
+mod cgroup;
 mod experts;
 mod kernels;
 mod machine;

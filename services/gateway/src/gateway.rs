@@ -7,8 +7,9 @@ use std::task::{Context, Poll};
 
 use baton_coordinator::{Events, Handle};
 use futures::{Stream, StreamExt};
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use crate::MAX_REQUEST_BYTES;
 use crate::delta::Delta;
 use crate::error::{Error, Result};
 use crate::model::Model;
@@ -18,21 +19,39 @@ use crate::transcript::Transcript;
 /// Work on up to this many bytes takes a fraction of a millisecond, less than is worth a thread.
 const INLINE_BYTES: usize = 16 << 10;
 
+/// Parsing and tokenizing can take fifty times a request's size in memory.
+const HEAVY_BYTES: usize = 2 * MAX_REQUEST_BYTES;
+
 /// What both protocols share.
 pub struct Gateway {
     pub model: Arc<Model>,
     pub cluster: Handle,
     /// In seconds of Unix time.
     pub started: i64,
-    /// Bounds the threads, and so the memory, that large requests take at once.
-    heavy_work: Arc<Semaphore>,
+    heavy_work: HeavyWork,
+}
+
+/// Bounds the large requests that are worked on at once: one a core, and [`HEAVY_BYTES`] in all.
+struct HeavyWork {
+    bytes: Arc<Semaphore>,
+    cores: usize,
+}
+
+impl HeavyWork {
+    fn new(cores: usize) -> Self {
+        Self { bytes: Semaphore::new(HEAVY_BYTES).into(), cores }
+    }
+
+    async fn admit(&self, bytes: usize) -> OwnedSemaphorePermit {
+        let share = bytes.min(MAX_REQUEST_BYTES).max(HEAVY_BYTES / self.cores);
+        self.bytes.clone().acquire_many_owned(share as u32).await.expect("it is never closed")
+    }
 }
 
 impl Gateway {
     pub fn new(model: Model, cluster: Handle) -> Self {
         let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
-        let (heavy_work, started) =
-            (Semaphore::new(cores).into(), jiff::Timestamp::now().as_second());
+        let (heavy_work, started) = (HeavyWork::new(cores), jiff::Timestamp::now().as_second());
         Self { model: Arc::new(model), cluster, started, heavy_work }
     }
 
@@ -51,7 +70,7 @@ impl Gateway {
         if bytes <= INLINE_BYTES {
             return work(&self.model);
         }
-        let permit = self.heavy_work.clone().acquire_owned().await;
+        let permit = self.heavy_work.admit(bytes).await;
         let (model, span) = (self.model.clone(), tracing::Span::current());
         let task = tokio::task::spawn_blocking(move || {
             let _permit = permit;
@@ -93,5 +112,23 @@ impl Stream for Generation {
             None if events.is_some() => Poll::Pending,
             item => Poll::Ready(item),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    #[test]
+    fn heavy_work_is_bounded_by_its_bytes_and_by_the_cores() {
+        let at_once = |cores, bytes| {
+            let work = HeavyWork::new(cores);
+            std::iter::from_fn(|| work.admit(bytes).now_or_never()).collect::<Vec<_>>().len()
+        };
+        let sizes = [INLINE_BYTES + 1, 4 << 20, MAX_REQUEST_BYTES, usize::MAX];
+        assert_eq!(sizes.map(|bytes| at_once(64, bytes)), [64, 8, 2, 2]);
+        assert_eq!(sizes.map(|bytes| at_once(1, bytes)), [1; 4]);
     }
 }

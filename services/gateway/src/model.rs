@@ -54,10 +54,7 @@ impl Model {
         let settings = optional_json(&folder.join("tokenizer_config.json"))?;
         let template = template(folder, &settings)?;
 
-        let path = folder.join("generation_config.json");
-        let generation = optional_json(&path)?;
-        let sampling = sampling(&generation).map_err(|error| StartError::file(&path, error))?;
-
+        let (generation, sampling) = defaults(folder)?;
         let mut eos = listed_eos(&generation);
         if eos.is_empty() {
             eos = listed_eos(&optional_json(&folder.join("config.json"))?);
@@ -69,6 +66,11 @@ impl Model {
         Ok(Self { name: name.into(), vocab, tokenizer, template, eos, sampling })
     }
 
+    /// Refuses generation defaults that [`Self::load`] would, and needs no other file.
+    pub fn check_defaults(folder: &Path) -> Result<(), StartError> {
+        defaults(folder).map(drop)
+    }
+
     /// Accepts this model's name, or none.
     pub(crate) fn check_name(&self, asked: &str) -> Result<()> {
         if asked.is_empty() || asked == self.name {
@@ -78,6 +80,13 @@ impl Model {
     }
 }
 
+fn defaults(folder: &Path) -> Result<(Value, Sampling), StartError> {
+    let path = folder.join("generation_config.json");
+    let generation = optional_json(&path)?;
+    let sampling = sampling(&generation).map_err(|error| StartError::file(&path, error))?;
+    Ok((generation, sampling))
+}
+
 /// The defaults that `generation_config.json` gives, or why they cannot be honoured.
 fn sampling(generation: &Value) -> Result<Sampling, Box<dyn std::error::Error>> {
     for (key, neutral) in UNAPPLIED {
@@ -85,7 +94,7 @@ fn sampling(generation: &Value) -> Result<Sampling, Box<dyn std::error::Error>> 
         if !is_neutral(value, neutral) {
             return Err(format!(
                 "`{key}` is {value}, but only {neutral} is supported; to do without it, serve a \
-                 copy of this folder with the key removed"
+                 copy of the model with the key removed"
             )
             .into());
         }

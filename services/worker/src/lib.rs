@@ -31,6 +31,9 @@ pub struct Settings {
     pub advertise: String,
     /// The cluster's secret, if it has one.
     pub secret: Option<String>,
+    /// Whether something else ends the worker when its coordinator dies. A coordinator that is
+    /// silent is then only suspended, and is waited for.
+    pub supervised: bool,
 }
 
 /// Takes how much of the model is loaded, and of how much, in any unit. It never blocks.

@@ -24,7 +24,9 @@ const REPORTS: usize = 64;
 pub const FIRST_RETRY: Duration = Duration::from_millis(10);
 pub const LAST_RETRY: Duration = Duration::from_secs(1);
 /// How often a quiet coordinator is pinged, which finds one whose host has vanished.
-const PING: Duration = Duration::from_secs(10);
+const PING: Duration = Duration::from_secs(5);
+/// How long it has to answer a ping or a call.
+const PATIENCE: Duration = Duration::from_secs(10);
 /// How long a worker that stops waits for the coordinator to hear why, or for its device.
 const FAREWELL: Duration = Duration::from_secs(5);
 
@@ -75,7 +77,7 @@ async fn join(
     door: &Door,
     outbox: mpsc::Receiver<report::Kind>,
 ) -> Result<Streaming<Order>, Error> {
-    let Settings { coordinator, role, group, rank, secret, .. } = settings;
+    let Settings { coordinator, role, group, rank, secret, supervised, .. } = settings;
     let (pid, address) = (std::process::id(), door.address.to_string());
     let hello =
         Hello { protocol: CLUSTER_PROTOCOL, role: role.to_string(), group, rank, pid, address };
@@ -84,17 +86,20 @@ async fn join(
     if let Some(secret) = secret {
         request.metadata_mut().insert_bin(SECRET_KEY, MetadataValue::from_bytes(secret.as_bytes()));
     }
-    let client = CoordinatorClient::new(connect(&coordinator).await?);
+    let client = CoordinatorClient::new(connect(&coordinator, supervised).await?);
     let response = client.max_decoding_message_size(MAX_CLUSTER_MESSAGE).join(request).await;
     Ok(response.map_err(explain)?.into_inner())
 }
 
 /// Tries until the coordinator is up.
-async fn connect(address: &str) -> Result<Channel, Error> {
+async fn connect(address: &str, supervised: bool) -> Result<Channel, Error> {
     let endpoint = Endpoint::from_shared(format!("http://{address}")).ok();
     let endpoint = endpoint.filter(|endpoint| endpoint.uri().port().is_some());
     let endpoint = endpoint.ok_or_else(|| Error::Address(address.into()))?;
-    let endpoint = endpoint.tcp_nodelay(true).http2_keep_alive_interval(PING).connect_timeout(PING);
+    let mut endpoint = endpoint.tcp_nodelay(true).connect_timeout(PATIENCE);
+    if !supervised {
+        endpoint = endpoint.http2_keep_alive_interval(PING).keep_alive_timeout(PATIENCE);
+    }
     let mut pause = FIRST_RETRY;
     loop {
         match endpoint.connect().await {

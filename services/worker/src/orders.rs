@@ -10,6 +10,7 @@ use std::sync::Arc;
 use baton_model::{Engine, Error, Limits, Parallelism, Strategy};
 use baton_proto::v1::cluster::{self, Cause, Connect, Measured, Nothing, Reserved, Serve, Setback};
 use baton_proto::v1::cluster::{answer::Kind as Answer, order::Kind as Order, report};
+use sha2::{Digest, Sha256};
 use tokio::sync::watch;
 
 use crate::lockstep::Lockstep;
@@ -45,7 +46,9 @@ impl Session {
 
     /// Says that the model is loaded, and answers each order from then on.
     pub fn run(mut self) -> Result<Infallible, Halt> {
-        let mut answer = Some(DONE);
+        let digest = Sha256::digest(self.engine.identity());
+        let model = digest[..8].iter().map(|byte| format!("{byte:02x}")).collect();
+        let mut answer = Some(Answer::Loaded(model));
         loop {
             if let kind @ Some(_) = answer {
                 self.port.report(report::Kind::Answer(cluster::Answer { kind }))?;

@@ -98,6 +98,7 @@ fn download(name: &str, part: Part, shard: Shard) -> Result<PathBuf> {
     for file in OPTIONAL.into_iter().filter(|file| revision.has(file)) {
         revision.download(file)?;
     }
+    baton_gateway::Model::check_defaults(&folder)?;
     revision.download(TOKENIZER)?;
     if part == Part::Weights {
         if revision.has(INDEX) {

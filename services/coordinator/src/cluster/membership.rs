@@ -3,7 +3,7 @@
 
 use baton_model::Parallelism;
 use baton_proto::CLUSTER_PROTOCOL;
-use baton_proto::v1::cluster::{Hello, LoadModel, Stepped, order, report};
+use baton_proto::v1::cluster::{Answer, Hello, LoadModel, Stepped, answer, order, report};
 
 use super::{Action, Cluster, Group, GroupId, Member, Seat, WorkerId};
 use crate::{Progress, WorkerState};
@@ -54,6 +54,11 @@ impl Cluster {
 
     pub fn report(&mut self, id: WorkerId, report: report::Kind) {
         let Some(&seat) = self.seats.get(&id) else { return };
+        if let report::Kind::Answer(Answer { kind: Some(answer::Kind::Loaded(digest)) }) = &report
+            && let Err(reason) = self.admit_checkpoint(seat, digest)
+        {
+            return self.fail(vec![(id, reason)]);
+        }
         let group = self.groups.get_mut(&seat.group).expect("a seat is in a group");
         match report {
             report::Kind::Stepped(step) => return self.stepped(seat, step),
@@ -74,6 +79,24 @@ impl Cluster {
             report::Kind::Failed(reason) => self.fail(vec![(id, reason)]),
         }
         self.place();
+    }
+
+    /// Ranks share steps and groups share requests, so all must hold one checkpoint. Another is taken
+    /// only when no worker and no request is left of the last.
+    fn admit_checkpoint(&mut self, seat: Seat, digest: &str) -> Result<(), String> {
+        let mut members = self.groups.values().flat_map(Group::members);
+        if !members.any(Member::has_loaded) && self.requests.is_empty() {
+            self.checkpoint = digest.into();
+        }
+        if self.checkpoint == digest {
+            return Ok(());
+        }
+        let (source, held) = (&self.outside.settings.source, &self.checkpoint);
+        Err(format!(
+            "rank {} of group {} found checkpoint {digest} at {source}, but the cluster holds \
+             {held}; give every worker the same files",
+            seat.rank, seat.group.number
+        ))
     }
 
     /// The worker's stream has closed.

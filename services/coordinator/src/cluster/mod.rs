@@ -83,6 +83,8 @@ pub struct Outside {
 pub struct Cluster {
     outside: Outside,
     groups: BTreeMap<GroupId, Group>,
+    /// The digest of the checkpoint that workers hold.
+    checkpoint: String,
     pairings: Pairings,
     seats: HashMap<WorkerId, Seat>,
     failed: BTreeMap<Seat, WorkerStatus>,

@@ -160,7 +160,6 @@ fn shares<'a>(source: &'a Group, receiver: &Member) -> impl Iterator<Item = (&'a
 fn difference(from: &Cache, to: &Cache) -> Option<String> {
     let fields = |cache: &Cache| {
         [
-            ("model", cache.model.clone()),
             ("cache format", cache.format.clone()),
             ("tokens a page", cache.page_tokens.to_string()),
             ("bytes a head", cache.head_bytes.to_string()),

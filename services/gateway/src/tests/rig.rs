@@ -68,6 +68,7 @@ impl Rig {
         };
         loop {
             let answer = match worker.order().await {
+                order::Kind::LoadModel(_) => answer::Kind::Loaded(String::new()),
                 order::Kind::Describe(_) => answer::Kind::Profile(cluster::Profile {
                     page_tokens: 16,
                     page_bytes: 1,

@@ -21,7 +21,7 @@ use crate::{Config, Error, Result, Shard};
 pub struct Checkpoint {
     config: Config,
     pub(crate) network: Mapped,
-    /// `config.json`, and the last norm's weights, which stand for the rest.
+    /// `config.json`, and samples of the tensors, which stand for the rest.
     pub(crate) identity: Vec<u8>,
 }
 
@@ -33,7 +33,7 @@ impl Checkpoint {
         let network = architecture.gather(&settings, &split, Reader::new(&tensors))?;
         let path = dir.join("config.json");
         let mut identity = std::fs::read(&path).map_err(|cause| Error::unreadable(&path, cause))?;
-        identity.extend(network.norm.iter().flat_map(|weight| weight.to_le_bytes()));
+        identity.extend(shards::samples(&tensors));
         Ok(Self { config: split.config(), network, identity })
     }
 

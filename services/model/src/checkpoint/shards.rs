@@ -14,6 +14,7 @@ use crate::{Error, Result, read_json};
 
 const INDEX: &str = "model.safetensors.index.json";
 const SINGLE: &str = "model.safetensors";
+const SAMPLE_BYTES: usize = 4096;
 
 /// A tensor as its file describes it.
 #[derive(Debug)]
@@ -51,6 +52,24 @@ pub(crate) fn open(dir: &Path) -> Result<HashMap<String, Stored>> {
         }
     }
     Ok(tensors)
+}
+
+/// Bytes from the middle of the first and the last tensor of each kind, a kind being a name without
+/// its numbers. A fine-tune that changes only some kinds of matrix changes these too.
+pub(crate) fn samples(tensors: &HashMap<String, Stored>) -> Vec<u8> {
+    let mut kinds = BTreeMap::new();
+    for name in tensors.keys() {
+        // Of two numbers, the longer is the larger.
+        let place = (name.len(), name);
+        let kind: Vec<_> = name.bytes().filter(|byte| !byte.is_ascii_digit()).collect();
+        let [first, last] = kinds.entry(kind).or_insert([place; 2]);
+        (*first, *last) = (place.min(*first), place.max(*last));
+    }
+    let sample = |(_, name): (_, &String)| {
+        let bytes = &tensors[name].bytes;
+        bytes[bytes.len().saturating_sub(SAMPLE_BYTES) / 2..].iter().take(SAMPLE_BYTES)
+    };
+    kinds.into_values().flatten().flat_map(sample).copied().collect()
 }
 
 struct Shard {

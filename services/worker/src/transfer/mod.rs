@@ -20,7 +20,6 @@ use std::sync::{Arc, OnceLock};
 use baton_model::{CacheLayout, Engine, Page, PageStore, Role};
 use baton_proto::v1::cluster::Cache;
 use baton_scheduler::Loans;
-use sha2::{Digest, Sha256};
 use tonic::Status;
 
 pub use lender::lend;
@@ -50,10 +49,8 @@ impl Stock {
         let store = self.store.get().cloned().map_or_else(|| engine.page_store(), Ok)?;
         let CacheLayout { format, page_tokens, head_bytes, heads } =
             self.store.get_or_init(|| store).layout().clone();
-        let digest = Sha256::digest(engine.identity());
         Ok(Some(Cache {
             incarnation: self.incarnation,
-            model: digest[..8].iter().map(|byte| format!("{byte:02x}")).collect(),
             format,
             page_tokens,
             head_bytes: head_bytes as u64,

@@ -114,5 +114,6 @@ pub fn worker_settings(coordinator: impl ToString, secret: Option<&str>) -> Sett
         rank: 0,
         advertise: "127.0.0.1".into(),
         secret,
+        supervised: false,
     }
 }

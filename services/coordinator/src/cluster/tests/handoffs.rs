@@ -44,7 +44,6 @@ impl Cluster {
 #[test]
 fn caches_that_differ_are_named_and_get_no_traffic() {
     for (other, field) in [
-        (Cache { model: "other".into(), ..cache() }, "model"),
         (Cache { format: "fp8".into(), ..cache() }, "cache format"),
         (Cache { page_tokens: 4, ..cache() }, "tokens a page: 2 for prefill, 4 for generation"),
         (Cache { head_bytes: 9, ..cache() }, "bytes a head"),

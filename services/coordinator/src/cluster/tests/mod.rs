@@ -61,9 +61,8 @@ fn sound(order: &order::Kind, device: &Profile) -> Option<answer::Kind> {
         Measure(_) => answer::Kind::Measured(Measured { workspace_bytes: vec![1] }),
         Reserve(_) => answer::Kind::Reserved(Reserved { shapes: SHAPES.into(), cache: None }),
         Tune(_) => answer::Kind::Tactics(vec![7]),
-        LoadModel(_) | Connect(_) | SetTactics(_) | WarmUp(_) | Disconnect(_) => {
-            answer::Kind::Done(Nothing {})
-        }
+        LoadModel(_) => answer::Kind::Loaded("model".into()),
+        Connect(_) | SetTactics(_) | WarmUp(_) | Disconnect(_) => answer::Kind::Done(Nothing {}),
         _ => return None,
     })
 }
