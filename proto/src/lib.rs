@@ -21,3 +21,6 @@ pub const SECRET_KEY: &str = "baton-secret-bin";
 
 /// The largest message between two processes of a cluster: a prompt of tens of millions of tokens.
 pub const MAX_CLUSTER_MESSAGE: usize = 256 << 20;
+
+/// The time between a worker's heartbeats.
+pub const HEARTBEAT: std::time::Duration = std::time::Duration::from_millis(250);

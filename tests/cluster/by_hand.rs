@@ -27,7 +27,7 @@ fn a_coordinator_serves_while_it_has_a_worker() {
     let folder = Folder::of(Seeded::Qwen3MoeFp8);
     let request = [greedy(1, 20, 8)];
     let from_up = Cluster::up(folder.path(), &[]).ask_alone(Via::Grpc, &request);
-    let cluster = Cluster::start(&mut baton(&["coordinator", folder.path()]));
+    let cluster = Cluster::start(&mut baton(&["coordinator", folder.path(), "--restart-wait=0"]));
 
     for _ in 0..2 {
         becomes(&cluster, false);

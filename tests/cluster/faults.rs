@@ -92,9 +92,10 @@ fn a_dead_ranks_requests_move_to_another_group_and_its_own_re_forms() {
 }
 
 #[test]
-fn with_no_other_group_a_dead_ranks_requests_end_with_a_retryable_error() {
+fn with_no_other_group_and_no_restart_a_dead_ranks_requests_end_with_a_retryable_error() {
     let folder = Folder::of(Seeded::GraniteMoe);
-    let cluster = Cluster::start(&mut baton(&["coordinator", folder.path(), "--ranks=2"]));
+    let options = ["coordinator", folder.path(), "--ranks=2", "--restart-wait=1"];
+    let cluster = Cluster::start(&mut baton(&options));
     let ranks = [0, 1].map(|rank| Process::spawn(&mut cluster.worker(0, rank)));
     cluster.until(2, "ready");
     signal(ranks[1].pid(), Signal::STOP);
@@ -120,12 +121,4 @@ fn a_rank_that_stalls_in_warmup_is_named_and_can_be_replaced() {
 
     let _replacement = Process::spawn(&mut cluster.worker(0, 1));
     cluster.until(2, "ready");
-}
-
-#[test]
-fn up_ends_when_no_group_is_whole() {
-    let folder = Folder::of(Seeded::GraniteMoe);
-    let mut cluster = Cluster::up(folder.path(), &["--ranks=2"]);
-    signal(cluster.each("pid")[0], Signal::KILL);
-    cluster.process.wait().failed_with(&["worker", "SIGKILL"]);
 }

@@ -170,7 +170,7 @@ fn a_prefill_worker_may_die_at_any_stage_and_return_at_its_address() {
 #[test]
 fn a_generation_workers_death_costs_no_second_prefill_unless_it_was_the_last() {
     let folder = Folder::of(Seeded::Llama);
-    let cluster = coordinator(&folder, &[]);
+    let cluster = coordinator(&folder, &["--restart-wait=0"]);
     let (_prefill, doomed) =
         (worker(&cluster, "prefill", 0, ""), worker(&cluster, "generation", 0, STALL));
     cluster.until_linked(1);

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use baton_tests::{Cluster, Folder, Process, Reply, Seeded, Signal, Via};
+use baton_tests::{Cluster, Folder, Process, Seeded, Signal, Via};
 use baton_tests::{baton, eventually, is_running, signal};
 
 use crate::greedy;
@@ -73,24 +73,9 @@ fn a_worker_that_is_stuck_loading_goes_with_its_parent() {
 }
 
 #[test]
-fn up_serves_until_its_last_worker_dies() {
-    let folder = Folder::of(Seeded::Llama);
-    let mut cluster = Cluster::up(folder.path(), &["--groups=2"]);
-    let (workers, request) = (cluster.each("pid"), [greedy(1, 20, 8)]);
-    let before = cluster.ask_alone(Via::Grpc, &request);
-
-    signal(workers[0], Signal::KILL);
-    cluster.process.logged("the other workers go on");
-    Reply::assert_same(&cluster.ask_alone(Via::Grpc, &request), &before, "on the other worker");
-
-    signal(workers[1], Signal::KILL);
-    cluster.process.wait().failed_with(&["worker", "SIGKILL"]);
-}
-
-#[test]
 fn a_suspended_up_keeps_its_workers_for_longer_than_one_started_by_hand_waits() {
     let folder = Folder::of(Seeded::Llama);
-    let cluster = Cluster::up(folder.path(), &[]);
+    let cluster = Cluster::up(folder.path(), &["--worker-timeout=4"]);
     let own = cluster.each("pid");
     let mut by_hand = Process::spawn(&mut cluster.worker(1, 0));
     cluster.until(2, "ready");

@@ -5,6 +5,7 @@
 mod bad_input;
 mod by_hand;
 mod calls;
+mod chaos;
 mod clients;
 mod download;
 mod faults;
@@ -17,7 +18,9 @@ mod handoff;
 mod handoff_faults;
 mod invariance;
 mod lifecycle;
+mod partitions;
 mod plan;
+mod recovery;
 mod saturation;
 
 use baton_tests::random_ids;

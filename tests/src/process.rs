@@ -25,6 +25,8 @@ pub fn baton(arguments: &[&str]) -> Command {
         }
     }
     command.envs(["BATON_HTTP", "BATON_GRPC", "BATON_INTERNAL"].map(|name| (name, "127.0.0.1:0")));
+    // Tests freeze workers to line requests up.
+    command.env("BATON_WORKER_TIMEOUT", "600");
     command.env("BATON_DEVICE", "cpu").args(arguments);
     command
 }

@@ -20,6 +20,8 @@ pub struct Job {
     pub logprobs: Option<u8>,
     /// Likewise for the prompt, which is then sent as [`Event::Scores`].
     pub prompt_logprobs: Option<u8>,
+    /// Whether the caller will drop it at a deadline, until which it may wait for a restart.
+    pub has_deadline: bool,
     /// The span in which what happens to the job is logged.
     pub span: tracing::Span,
 }
@@ -98,8 +100,11 @@ pub enum Finish {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Failure {
     /// Worth retrying.
-    #[error("a worker was lost and no other can take the request; try again shortly")]
+    #[error("a worker was lost and no other came in time to take the request; try again shortly")]
     WorkerLost,
+    /// Not worth retrying.
+    #[error("workers were lost {0} times in a row while they ran this request, so it is given up")]
+    KillsWorkers(u32),
     /// Worth retrying.
     #[error("the coordinator is shutting down")]
     Stopped,

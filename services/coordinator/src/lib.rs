@@ -47,6 +47,10 @@ pub struct Settings {
     pub prefill_hold: Duration,
     /// The longest that a rank may take over one stage of warmup, loading apart.
     pub warmup_timeout: Duration,
+    /// The longest that a worker may be silent, or its step make no progress.
+    pub worker_timeout: Duration,
+    /// The longest that requests with no deadline wait when no group that could hold them is left.
+    pub restart_wait: Duration,
     /// Sequences that one worker runs at once.
     pub max_sequences: Option<u32>,
     /// Tokens in one worker's KV cache.
@@ -73,6 +77,8 @@ impl Default for Settings {
             strategy: None,
             prefill_hold: Duration::from_millis(100),
             warmup_timeout: Duration::from_mins(10),
+            worker_timeout: Duration::from_secs(4),
+            restart_wait: Duration::from_mins(2),
             max_sequences: None,
             cache_tokens: None,
             max_context: None,
@@ -139,10 +145,11 @@ impl Coordinator {
         let address = listener.local_addr().map_err(StartError::Listener)?;
         let secret = settings.secret.clone().filter(|secret| !secret.is_empty());
         check_port(address, secret.as_deref())?;
+        let patience = settings.worker_timeout;
         let (actor, handle) = actor::Actor::new(settings);
         let mut tasks = JoinSet::new();
         tasks.spawn(actor.run());
-        tasks.spawn(service::serve(listener, secret, handle.mailbox.clone()));
+        tasks.spawn(service::serve(listener, secret, patience, handle.mailbox.clone()));
         Ok(Self { handle, _tasks: tasks })
     }
 

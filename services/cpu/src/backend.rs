@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use baton_model::{
     Backend, Config, Dtype, Error, Forward, HeadNorms, Limits, Link, MlpWeights, PageStore, Peers,
-    Picked, Profile, Result, Routing, Shape, Step, Strategy, Weight,
+    Picked, Profile, Result, Routing, Shape, Step, Strategy, Weight, faults,
 };
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
@@ -184,6 +184,7 @@ impl Backend for Cpu {
     }
 
     fn launch(&mut self, step: &Step, forward: Forward<Self>) -> Result<()> {
+        faults::disturb(self.config.shard.rank, step)?;
         self.operations.clear();
         forward(self)?;
         let (pass, operations) = (reserved(&mut self.pass)?, &mut self.operations);

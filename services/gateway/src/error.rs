@@ -99,7 +99,7 @@ impl From<Failure> for Error {
     fn from(failure: Failure) -> Self {
         match failure {
             Failure::WorkerLost | Failure::Stopped => Self::Unavailable(failure.to_string()),
-            Failure::Internal(_) => Self::Internal(failure.to_string()),
+            Failure::KillsWorkers(_) | Failure::Internal(_) => Self::Internal(failure.to_string()),
         }
     }
 }

@@ -110,6 +110,7 @@ impl Request {
             stop_tokens,
             logprobs,
             prompt_logprobs: logprobs.filter(|_| self.echo),
+            has_deadline: false,
             span: tracing::Span::current(),
         };
         Ok(Valid { job, stops: self.stop, echo })

@@ -4,8 +4,9 @@
 //! from that count on, of tokens unless the point says otherwise: `between-dispatch-and-combine:1:200`.
 
 use std::sync::LazyLock;
+use std::time::{Duration, Instant};
 
-use crate::{Error, Result};
+use crate::{Chunk, Error, Result, Step};
 
 /// The environment variable that lists the faults.
 pub const VARIABLE: &str = "BATON_FAULTS";
@@ -32,6 +33,13 @@ pub enum Point {
     StreamCut,
     /// `write-delayed`: pages that reach the rank by gRPC are written a second late.
     WriteDelayed,
+    /// `step-fails`: the CPU fails as a device would. This and the next two count the tokens of the
+    /// step's longest sequence.
+    StepFails,
+    /// `step-hangs`: the CPU's step never ends.
+    StepHangs,
+    /// `step-crawls`: the CPU's step computes for four seconds more.
+    StepCrawls,
 }
 
 #[derive(Debug, PartialEq)]
@@ -65,6 +73,9 @@ fn parse(entry: &str) -> Option<Fault> {
         "stream-stalls" => Point::StreamStalls,
         "stream-cut" => Point::StreamCut,
         "write-delayed" => Point::WriteDelayed,
+        "step-fails" => Point::StepFails,
+        "step-hangs" => Point::StepHangs,
+        "step-crawls" => Point::StepCrawls,
         _ => return None,
     };
     Some(Fault { point, rank: rank.parse().ok()?, from: from.parse().ok()? })
@@ -84,6 +95,25 @@ pub fn is_set(point: Point, rank: u32) -> bool {
 pub fn check(point: Point, rank: u32, tokens: usize) -> Result<()> {
     if strikes(point, rank, tokens) {
         return Err(Error::OutOfMemory(format!("injected by {VARIABLE} at {tokens} tokens")));
+    }
+    Ok(())
+}
+
+/// Fails, hangs or crawls if `rank` is to in this step.
+pub fn disturb(rank: u32, step: &Step) -> Result<()> {
+    const CRAWL: Duration = Duration::from_secs(4);
+    let longest = step.chunks.iter().map(Chunk::end).max().unwrap_or(0) as usize;
+    while strikes(Point::StepHangs, rank, longest) {
+        std::thread::park();
+    }
+    if strikes(Point::StepCrawls, rank, longest) {
+        let began = Instant::now();
+        while began.elapsed() < CRAWL {
+            std::thread::yield_now();
+        }
+    }
+    if strikes(Point::StepFails, rank, longest) {
+        return Err(Error::Device(format!("a failure injected by {VARIABLE}")));
     }
     Ok(())
 }

@@ -14,6 +14,7 @@ use crate::mesh::Mesh;
 use crate::orders::Session;
 use crate::port::{Halt, Port};
 use crate::transfer::Stock;
+use crate::watchdog::Pulse;
 
 /// Orders that may wait for the thread. Beyond that they wait in the stream.
 const ORDERS: usize = 1024;
@@ -36,13 +37,14 @@ impl Device {
         stock: Arc<Stock>,
         mesh: watch::Receiver<Option<Arc<Mesh>>>,
         reports: mpsc::Sender<report::Kind>,
+        pulse: Arc<Pulse>,
     ) -> (Self, mpsc::Sender<order::Kind>) {
         let (inbox, orders) = mpsc::channel(ORDERS);
         let ((has_loaded, loaded), (has_stopped, stopped)) =
             (oneshot::channel(), oneshot::channel());
         let thread = std::thread::Builder::new().name("device".into());
         let spawned = thread.spawn(move || {
-            let Err(cause) = drive(load, stock, mesh, has_loaded, Port { orders, reports });
+            let Err(cause) = drive(load, stock, mesh, has_loaded, Port { orders, reports, pulse });
             let _ = has_stopped.send(cause);
         });
         spawned.expect("a thread can be started");
@@ -71,7 +73,7 @@ fn drive(
     mut port: Port,
 ) -> Result<Infallible, Halt> {
     let order::Kind::LoadModel(model) = port.order()? else { return Err(Halt::OutOfTurn) };
-    let LoadModel { source, ranks, tensor_parallel } = model;
+    let LoadModel { source, ranks, tensor_parallel, patience_ms } = model;
     let parallelism = if tensor_parallel { Parallelism::Tensor } else { Parallelism::Data };
     let last = AtomicU64::new(u64::MAX);
     let engine = load(&source, Shard { rank: stock.rank, ranks, parallelism }, &|done, total| {
@@ -82,6 +84,8 @@ fn drive(
         }
     })
     .map_err(Halt::Load)?;
+    port.pulse.patience_ms.store(patience_ms, Ordering::Relaxed);
+    port.pulse.on_host.store(engine.profile().depth == 1, Ordering::Relaxed);
     let _ = has_loaded.send(());
     Session::new(engine, port, parallelism, mesh, stock).run()
 }

@@ -10,6 +10,7 @@ mod orders;
 mod port;
 mod serve;
 mod transfer;
+mod watchdog;
 mod wire;
 
 use std::fmt::Display;

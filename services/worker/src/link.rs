@@ -17,6 +17,7 @@ use crate::device::{Device, Loader};
 use crate::mesh::Door;
 use crate::port::Halt;
 use crate::transfer::{self, Puller, Stock};
+use crate::watchdog::{self, Pulse};
 use crate::{Error, Settings};
 
 /// Reports that may wait to be sent. Beyond that, steps are merged into one report.
@@ -43,9 +44,17 @@ pub async fn run(settings: Settings, load: Loader) -> Error {
         Ok(orders) => orders,
         Err(error) => return error,
     };
-    let (mut device, inbox) = Device::start(load, stock.clone(), door.current(), reports.clone());
+    let pulse = Arc::new(Pulse::default());
+    let (mut device, inbox) =
+        Device::start(load, stock.clone(), door.current(), reports.clone(), pulse.clone());
     let _lending = transfer::lend(stock.clone(), callers);
     let puller = Puller::new(stock, door.key, reports.clone(), inbox.downgrade());
+    let halted = async {
+        tokio::select! {
+            halt = device.halted() => halt,
+            stuck = watchdog::watch(pulse, &door, &reports) => stuck,
+        }
+    };
     tokio::select! {
         biased;
         error = relay(&mut orders, inbox, puller, &door, rank) => {
@@ -54,7 +63,7 @@ pub async fn run(settings: Settings, load: Loader) -> Error {
             let _ = tokio::time::timeout(FAREWELL, device.stop()).await;
             error
         }
-        halt = device.halted() => {
+        halt = halted => {
             drop(door);
             if let Halt::Closed = halt {
                 return Error::CoordinatorLost("it closed the stream".into());

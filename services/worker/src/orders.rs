@@ -103,7 +103,8 @@ impl Session {
             }
             Order::Disconnect(_) => {
                 self.end_epoch("the coordinator ended the epoch");
-                self.engine.disconnect();
+                // A device that hangs may let go of an aborted step, and then hang here.
+                self.port.pulse.watched(|| self.engine.disconnect());
                 Ok(DONE)
             }
             _ => Err(Halt::OutOfTurn),

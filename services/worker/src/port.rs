@@ -1,9 +1,14 @@
 //! The device thread's ends of its two queues. Their closing means that the coordinator is gone.
 
+use std::sync::Arc;
+use std::time::Duration;
+
 use baton_proto::v1::cluster::{order, report};
 use futures::future::OptionFuture;
 use tokio::sync::Notify;
 use tokio::sync::mpsc::{self, error::TryRecvError};
+
+use crate::watchdog::Pulse;
 
 /// Why the thread stops.
 #[derive(Debug, thiserror::Error)]
@@ -18,11 +23,14 @@ pub enum Halt {
     Closed,
     #[error("the device's thread panicked")]
     Panicked,
+    #[error("a step made no progress for {0:?} (--worker-timeout)")]
+    Stuck(Duration),
 }
 
 pub struct Port {
     pub orders: mpsc::Receiver<order::Kind>,
     pub reports: mpsc::Sender<report::Kind>,
+    pub pulse: Arc<Pulse>,
 }
 
 impl Port {

@@ -71,7 +71,7 @@ impl Rank {
                     self.report(port)?;
                 }
                 self.flights.push_back(planned);
-                return Ok(engine.launch(&step)?);
+                return Ok(port.pulse.watched_launch(|| engine.launch(&step))?);
             }
         }
         let Some(planned) = self.flights.pop_front() else {
@@ -79,7 +79,7 @@ impl Rank {
             let order = port.sleep(unsent, group.map(|group| &group.mesh.bell))?;
             return order.map_or(Ok(()), |order| self.obey(order));
         };
-        let answers = engine.finish()?;
+        let answers = port.pulse.watched(|| engine.finish())?;
         if let Some(group) = group {
             group.confirm()?;
             if self.flights.is_empty()
@@ -151,8 +151,10 @@ mod tests {
         let mut engine = Fake::new(limits, 4, 1);
         engine.reserve(&limits).unwrap();
         let ((inbox, orders), (reports, mut outbox)) = (mpsc::channel(1), mpsc::channel(1));
-        let (mut rank, mut port) =
-            (Rank::new(limits, &engine.profile(), Loans::default()), Port { orders, reports });
+        let (mut rank, mut port) = (
+            Rank::new(limits, &engine.profile(), Loans::default()),
+            Port { orders, reports, pulse: Default::default() },
+        );
         let mut tokens = vec![7];
         let submit = Submit { prompt: tokens.clone(), max_tokens: 9, ..Submit::default() };
         inbox.try_send(order::Kind::Submit(submit)).unwrap();

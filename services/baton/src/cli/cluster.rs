@@ -68,6 +68,12 @@ pub struct Cluster {
     /// The longest that a rank may take over one stage of warmup
     #[arg(long, env = "BATON_WARMUP_TIMEOUT", value_name = "SECONDS", default_value_t = Settings::default().warmup_timeout.as_secs() as u32, value_parser = value_parser!(u32).range(1..))]
     pub warmup_timeout: u32,
+    /// The longest that a worker may be silent, or its step make no progress
+    #[arg(long, env = "BATON_WORKER_TIMEOUT", value_name = "SECONDS", default_value_t = Settings::default().worker_timeout.as_secs() as u32, value_parser = value_parser!(u32).range(1..))]
+    pub worker_timeout: u32,
+    /// The longest that requests with no deadline wait for a restart when no group is left
+    #[arg(long, env = "BATON_RESTART_WAIT", value_name = "SECONDS", default_value_t = Settings::default().restart_wait.as_secs() as u32)]
+    pub restart_wait: u32,
     /// Requests that may wait while every worker is full
     #[arg(long, env = "BATON_MAX_QUEUE", value_name = "N", default_value_t = Settings::default().queue)]
     pub max_queue: usize,
@@ -94,6 +100,8 @@ impl Cluster {
             transfer_timeout: Duration::from_secs(sides.transfer_timeout.into()),
             prefill_hold: Duration::from_millis(self.prefill_hold_ms.into()),
             warmup_timeout: Duration::from_secs(self.warmup_timeout.into()),
+            worker_timeout: Duration::from_secs(self.worker_timeout.into()),
+            restart_wait: Duration::from_secs(self.restart_wait.into()),
             queue: self.max_queue,
             secret: self.secret.clone(),
             ..self.group.settings()

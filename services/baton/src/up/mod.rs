@@ -1,5 +1,6 @@
 //! `baton up`: a coordinator in this process, and its workers as children that never outlive it.
 
+mod process;
 mod progress;
 mod workers;
 
@@ -13,7 +14,7 @@ use tokio::task::spawn_blocking;
 use crate::cli::{DEFAULT_GRPC, Up};
 use crate::coordinator::{Addresses, Fetched, Front, Ports};
 use crate::source::Part;
-use crate::{terminal, until_signal};
+use crate::until_signal;
 use workers::Workers;
 
 pub async fn run(options: Up, log: &str) -> Result<()> {
@@ -56,15 +57,10 @@ async fn serve(options: &Up, ports: Ports, workers: &mut Workers) -> Result<()> 
 
     let status = workers.all_live(progress::until_ready(front.status(), &seats)).await?;
     println!("{}", welcome(&status, addresses, began));
-    loop {
-        let lost = tokio::select! {
-            error = front.failed() => return Err(error),
-            lost = workers.next_exit() => lost,
-        };
-        if !workers.can_generate() {
-            return Err(lost);
-        }
-        terminal::say(format_args!("{lost}; the other workers go on"));
+    let status = front.status();
+    tokio::select! {
+        error = front.failed() => Err(error),
+        error = workers.keep_running(status) => Err(error),
     }
 }
 

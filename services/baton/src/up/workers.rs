@@ -1,22 +1,18 @@
-//! The worker processes of `baton up`. Each exits when its standard input closes, so even a parent
-//! that is killed leaves none behind. What they log is passed on, above the progress bars.
+//! The workers of `baton up`: what each is told, and the loop that keeps them all running.
 
-use std::collections::HashSet;
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::process::Stdio;
 
-use anyhow::{Context, Error, Result, anyhow};
-use baton_coordinator::Settings;
+use anyhow::{Context, Error, Result};
+use baton_coordinator::{Settings, Status};
 use baton_model::Role;
 use clap::ValueEnum;
-use tokio::io::{AsyncBufReadExt, BufReader};
-use tokio::process::{Child, Command};
+use tokio::process::Command;
 use tokio::sync::watch;
-use tokio::task::JoinSet;
+use tokio::time::{MissedTickBehavior, interval};
 
+use super::process::{Exits, LOOK, Process};
 use crate::cli::Up;
-use crate::{ERROR_PREFIX, terminal};
 
 /// NCCL's sockets take no secret, and every rank is on this machine.
 const NCCL_ON_LOOPBACK: (&str, &str) = ("NCCL_SOCKET_IFNAME", "lo");
@@ -43,12 +39,8 @@ pub struct Workers {
     /// What all workers are told.
     arguments: Vec<String>,
     secret: Option<String>,
-    spawned: Vec<Seat>,
-    /// Groups that have lost a worker.
-    broken: HashSet<u32>,
-    /// Each task ends when its process has, with its group and the reason.
-    running: JoinSet<(u32, Error)>,
-    stop: watch::Sender<()>,
+    processes: Vec<Process>,
+    running: Exits,
 }
 
 impl Workers {
@@ -64,22 +56,21 @@ impl Workers {
                 format!("--log={log}"),
             ],
             secret: options.cluster.secret.clone(),
-            spawned: Vec::new(),
-            broken: HashSet::new(),
-            running: JoinSet::new(),
-            stop: watch::Sender::new(()),
+            processes: Vec::new(),
+            running: Exits::new(),
         })
     }
 
     /// Starts the workers of those `seats` that have had none.
     pub fn grow_to(&mut self, seats: &[Seat], peers_share_a_gpu: bool) -> Result<()> {
         let count = seats.len();
-        for (index, &seat) in (0..).zip(seats).skip(self.spawned.len()) {
+        for (index, &seat) in seats.iter().enumerate().skip(self.processes.len()) {
             let Seat { role, group, rank } = seat;
             // NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts.
             let apart =
                 [("NCCL_HOSTID", format!("baton-{index}")), ("NCCL_IB_DISABLE", "1".into())];
-            let child = Command::new(&self.executable)
+            let mut command = Command::new(&self.executable);
+            command
                 .args(["worker", "--supervised", "--advertise=127.0.0.1"])
                 .args(&self.arguments)
                 .arg(format!("--role={role}"))
@@ -89,72 +80,47 @@ impl Workers {
                 .arg(format!("--local-workers={count}"))
                 .envs(self.secret.iter().map(|secret| ("BATON_SECRET", secret)))
                 .envs([NCCL_ON_LOOPBACK])
-                .envs(apart.into_iter().filter(|_| peers_share_a_gpu))
-                .stdin(Stdio::piped())
-                .stderr(Stdio::piped())
-                // Ctrl-C is for the parent alone, which would else take it for a worker's failure.
-                .process_group(0)
-                .spawn()
-                .context("cannot start a worker")?;
-            let exit = supervise(child, index, self.stop.subscribe());
-            self.running.spawn(async move { (group, exit.await) });
-            self.spawned.push(seat);
+                .envs(apart.into_iter().filter(|_| peers_share_a_gpu));
+            let mut process = Process::new(index, command);
+            process.start(&mut self.running)?;
+            self.processes.push(process);
         }
         Ok(())
-    }
-
-    /// Whether some group that generates is whole.
-    pub fn can_generate(&self) -> bool {
-        self.spawned
-            .iter()
-            .any(|seat| seat.role != Role::Prefill && !self.broken.contains(&seat.group))
-    }
-
-    /// Waits for a worker to exit, and says why it did. Some worker must be running.
-    pub async fn next_exit(&mut self) -> Error {
-        let task = self.running.join_next().await.expect("a worker is running");
-        task.map_or_else(Error::from, |(group, reason)| {
-            self.broken.insert(group);
-            reason
-        })
     }
 
     /// Runs `work`, which fails if a worker exits meanwhile.
     pub async fn all_live<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
         tokio::select! {
             result = work => result,
-            lost = self.next_exit() => Err(lost),
+            Some(exit) = self.running.join_next() => Err(exit?.1),
+        }
+    }
+
+    /// Restarts the workers that exit, and kills those that the coordinator has given up on. It
+    /// looks at the cluster only now and then, as that changes with every step.
+    pub async fn keep_running(&mut self, cluster: watch::Receiver<Status>) -> Error {
+        let mut ticks = interval(LOOK);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            self.processes.iter_mut().for_each(|process| process.tend(&cluster.borrow()));
+            tokio::select! {
+                _ = ticks.tick() => {}
+                Some(exit) = self.running.join_next() => match exit {
+                    Ok((index, cause)) => self.processes[index].exited(&cause),
+                    Err(panic) => return panic.into(),
+                },
+            }
+            for process in self.processes.iter_mut().filter(|process| process.is_due()) {
+                if let Err(cause) = process.start(&mut self.running) {
+                    process.exited(&cause);
+                }
+            }
         }
     }
 
     /// Kills the workers and waits, so that their devices are free when it returns.
     pub async fn stop(self) {
-        drop(self.stop);
+        drop(self.processes);
         self.running.join_all().await;
-    }
-}
-
-async fn supervise(mut child: Child, index: u32, mut stop: watch::Receiver<()>) -> Error {
-    // Taken, because waiting for a child closes the input that it still holds.
-    let _lifeline = child.stdin.take();
-    let mut lines = BufReader::new(child.stderr.take().expect("it was piped")).split(b'\n');
-    let mut cause = None;
-    let relay = async {
-        while let Ok(Some(line)) = lines.next_segment().await {
-            let line = String::from_utf8_lossy(&line);
-            match line.strip_prefix(ERROR_PREFIX) {
-                Some(error) => cause = Some(error.to_owned()),
-                None => terminal::say(format_args!("worker {index}: {line}")),
-            }
-        }
-    };
-    tokio::select! {
-        () = relay => {}
-        _ = stop.changed() => drop(child.start_kill()),
-    }
-    match (child.wait().await, cause) {
-        (_, Some(cause)) => anyhow!("worker {index}: {cause}"),
-        (Ok(status), None) => anyhow!("worker {index} ended with {status}"),
-        (Err(error), None) => anyhow!("worker {index} cannot be waited for: {error}"),
     }
 }

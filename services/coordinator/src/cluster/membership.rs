@@ -29,6 +29,7 @@ impl Cluster {
             source: settings.source.clone(),
             ranks: group.layout.ranks,
             tensor_parallel: group.layout.parallelism == Parallelism::Tensor,
+            patience_ms: settings.worker_timeout.as_millis() as u64,
         };
         self.outside.actions.push(Action::Order(id, order::Kind::LoadModel(load)));
     }
@@ -57,7 +58,8 @@ impl Cluster {
         if let report::Kind::Answer(Answer { kind: Some(answer::Kind::Loaded(digest)) }) = &report
             && let Err(reason) = self.admit_checkpoint(seat, digest)
         {
-            return self.fail(vec![(id, reason)]);
+            self.fail(vec![(id, reason)]);
+            return self.place();
         }
         let group = self.groups.get_mut(&seat.group).expect("a seat is in a group");
         match report {
@@ -75,6 +77,7 @@ impl Cluster {
             }
             report::Kind::Paired(paired) => self.pairings.hear(seat, paired),
             report::Kind::Pulled(pulled) => self.pulled(seat, pulled),
+            report::Kind::Heartbeat(_) => {}
             report::Kind::Hello(_) => self.fail(vec![(id, "it said hello twice".into())]),
             report::Kind::Failed(reason) => self.fail(vec![(id, reason)]),
         }
@@ -125,7 +128,7 @@ impl Cluster {
     }
 
     fn unseat(&mut self, id: WorkerId) -> Option<Member> {
-        let seat = self.seats.remove(&id)?;
+        let (seat, context) = (self.seats.remove(&id)?, self.context());
         let group = self.groups.get_mut(&seat.group)?;
         let member = group.remove(seat.rank, &mut self.outside);
         if group.members().next().is_none() {
@@ -133,7 +136,7 @@ impl Cluster {
         }
         self.pairings.part(seat.group, &mut self.outside);
         self.rescue_handoffs(seat.group);
-        self.rescue(seat.group);
+        self.rescue(seat.group, context);
         member
     }
 
@@ -163,7 +166,7 @@ impl Cluster {
         alike.iter_mut().flatten().for_each(|member| member.note_load(&step));
         let live = self.requests.len();
         step.outputs.into_iter().for_each(|output| self.hear(seat, output));
-        if self.requests.len() < live || !self.handoffs.is_empty() {
+        if self.requests.len() < live || !self.handoffs.is_empty() || self.on_trial.is_some() {
             self.place();
         }
     }

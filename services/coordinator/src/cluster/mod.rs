@@ -15,6 +15,7 @@ mod pairing;
 mod placement;
 mod plan;
 mod pulls;
+mod recovery;
 mod request;
 mod shapes;
 mod strategies;
@@ -36,6 +37,7 @@ use handoff::Handoff;
 use member::Member;
 use pairing::Pairings;
 pub use plan::{Plan, Planner};
+use recovery::Outage;
 use request::Request;
 
 /// One connection of one worker.
@@ -94,6 +96,9 @@ pub struct Cluster {
     /// Oldest first. One may outlast its request, until its pulls have been answered.
     handoffs: BTreeMap<RequestId, Handoff>,
     handoff_counts: Handoffs,
+    outage: Option<Outage>,
+    /// The one suspect that may run.
+    on_trial: Option<RequestId>,
     submitted: RequestId,
     replays: u64,
 }
@@ -118,7 +123,7 @@ impl Cluster {
         workers.sort_unstable_by_key(|worker| worker.id);
         Status {
             model: self.outside.settings.model.clone(),
-            serving: self.serving(),
+            serving: self.context().map(|context| Serving { context }),
             queued: self.queue.len(),
             replays: self.replays,
             workers,
@@ -127,14 +132,16 @@ impl Cluster {
         }
     }
 
-    fn serving(&self) -> Option<Serving> {
+    /// The longest sequence that can be served now, if any can.
+    fn context(&self) -> Option<u32> {
         let generating = self.groups.iter().filter(|(id, _)| id.role != Role::Prefill);
-        generating.filter_map(|(_, group)| group.context()).max().map(|context| Serving { context })
+        generating.filter_map(|(_, group)| group.context()).max()
     }
 
     /// When [`Self::tick`] must next be called, even if nothing happens.
     pub fn deadline(&self) -> Option<Duration> {
-        self.groups.values().flat_map(|group| [group.deadline, group.hold_until]).flatten().min()
+        let of_groups = self.groups.values().flat_map(|group| [group.deadline, group.hold_until]);
+        of_groups.chain([self.outage.map(|outage| outage.until)]).flatten().min()
     }
 
     /// Sets the time, from any fixed start, at which the events that follow happen.
@@ -144,13 +151,15 @@ impl Cluster {
             let groups = self.groups.values_mut();
             let late: Vec<_> = groups.map(|group| group.overdue(&mut self.outside)).collect();
             late.into_iter().for_each(|workers| self.fail(workers));
+            self.end_overdue_outage();
             self.place();
         }
     }
 
     /// Takes a job, and gives its id and the most tokens that it will generate.
     pub fn submit(&mut self, job: Job) -> Result<(RequestId, u32), Refusal> {
-        let context = self.serving().ok_or(Refusal::NotReady)?.context;
+        let context = self.context().or(self.outage.map(|outage| outage.context));
+        let context = context.ok_or(Refusal::NotReady)?;
         let request = Request::new(job, context, self.outside.now)?;
         let (id, max_tokens) = (self.submitted, request.tokens_left());
         self.submitted += 1;
@@ -224,25 +233,5 @@ impl Cluster {
         let outcome = outcome.filter(|_| !request.cancelled);
         tracing::debug!(parent: request.span(), request = id, ?outcome, "a request ended");
         self.outside.actions.extend(outcome.map(|outcome| Action::Event(id, Event::End(outcome))));
-    }
-
-    /// Queues a lost group's requests again, and ends all that no remaining group could hold.
-    fn rescue(&mut self, lost: GroupId) {
-        let context = self.serving().map_or(0, |serving| serving.context);
-        let mut stranded = Vec::new();
-        for (&id, request) in &mut self.requests {
-            if request.seat.is_some_and(|seat| seat.group != lost) {
-                continue;
-            }
-            let was_placed = request.seat.take().is_some();
-            if request.cancelled || request.length() > context {
-                stranded.push(id);
-            } else if was_placed {
-                tracing::info!(parent: request.span(), request = id, "replaying a request");
-                self.replays += 1;
-                self.queue.insert(id);
-            }
-        }
-        stranded.into_iter().for_each(|id| self.end(id, Some(Err(Failure::WorkerLost))));
     }
 }

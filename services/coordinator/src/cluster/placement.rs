@@ -20,8 +20,14 @@ impl Cluster {
     /// Finds room for hand-offs and then for the queue, each in order, and sends what should start.
     pub(super) fn place(&mut self) {
         self.seek_targets();
-        while self.queue.first().copied().and_then(|id| self.hold(id)).is_some() {
-            self.queue.pop_first();
+        self.note_recovery();
+        while let Some(id) = self.next_in_line()
+            && self.hold(id).is_some()
+        {
+            self.queue.remove(&id);
+            if self.requests[&id].is_suspect() {
+                self.on_trial = Some(id);
+            }
         }
         let Outside { settings, now, actions, .. } = &mut self.outside;
         for (GroupId { role, .. }, group) in &mut self.groups {

@@ -5,7 +5,7 @@
 
 use baton_proto::v1::cluster::{Offered, Pull, Pulled, Resume, order};
 
-use super::{Cluster, Failure, RequestId, Seat};
+use super::{Cluster, RequestId, Seat};
 
 impl Cluster {
     pub(super) fn holders(&self, seat: Seat) -> Vec<Seat> {
@@ -107,13 +107,9 @@ impl Cluster {
     /// in the queue.
     fn recompute(&mut self, id: RequestId) {
         let target = self.handoffs.remove(&id).and_then(|handoff| handoff.target).map(|to| to.seat);
-        let context = self.serving().map_or(0, |serving| serving.context);
         let Some(request) = self.requests.get_mut(&id) else {
             return target.into_iter().for_each(|seat| self.release_target(id, seat));
         };
-        if request.length() > context {
-            return self.end(id, Some(Err(Failure::WorkerLost)));
-        }
         tracing::info!(parent: request.span(), request = id, "computing a prompt again");
         self.handoff_counts.recomputes += 1;
         (request.seat, request.stays_local) = (target, true);

@@ -7,7 +7,12 @@ use baton_model::Picked;
 use baton_proto::v1::cluster::Submit;
 
 use super::{RequestId, Seat};
-use crate::{Event, Job, Refusal, Timing};
+use crate::{Event, Failure, Job, Refusal, Timing};
+
+/// Losses of its group in a row after which a request is given up.
+const FATAL_LOSSES: u32 = 3;
+/// Tokens that end a row of losses. One would not do, as a replay's first comes of a prefill.
+const TOKENS_TO_CLEAR: usize = 4;
 
 pub struct Request {
     /// Its prompt grows by each token emitted, and its `prompt_logprobs` is unset once answered.
@@ -28,6 +33,8 @@ pub struct Request {
     /// When the part of its timing that is running began.
     lap: Duration,
     prefilled: bool,
+    /// Losses of its group in a row, and its count of tokens at the last.
+    losses: (u32, usize),
 }
 
 impl Request {
@@ -52,6 +59,7 @@ impl Request {
             timing: Timing::default(),
             lap: now,
             prefilled: false,
+            losses: (0, 0),
         })
     }
 
@@ -71,6 +79,27 @@ impl Request {
 
     pub fn tokens_left(&self) -> u32 {
         self.length.saturating_sub(self.tokens().len() as u32)
+    }
+
+    pub fn has_deadline(&self) -> bool {
+        self.job.has_deadline
+    }
+
+    /// Notes that its group was lost, and fails if that keeps happening.
+    pub fn suffer_a_loss(&mut self) -> Result<(), Failure> {
+        let losses = self.losses_in_a_row() + 1;
+        self.losses = (losses, self.tokens().len());
+        if losses < FATAL_LOSSES { Ok(()) } else { Err(Failure::KillsWorkers(losses)) }
+    }
+
+    /// Whether one more loss would end it.
+    pub fn is_suspect(&self) -> bool {
+        self.losses_in_a_row() + 1 == FATAL_LOSSES
+    }
+
+    fn losses_in_a_row(&self) -> u32 {
+        let (losses, tokens) = self.losses;
+        if self.tokens().len() < tokens + TOKENS_TO_CLEAR { losses } else { 0 }
     }
 
     /// The time since the last call, or since it arrived.

@@ -75,8 +75,9 @@ impl Inference for Service {
         let deadline = deadline::of(call.metadata());
         let request = call.into_inner();
         let bytes = request.encoded_len();
-        let request =
+        let mut request =
             self.0.compute(bytes, |model| convert::request(request)?.validate(model)).await?;
+        request.job.has_deadline = deadline.is_some();
         let model = self.0.model.clone();
         let generation = self.0.generate(request).await?;
         let replies = generation.map(move |delta| Ok(convert::response(delta?, &model.tokenizer)));

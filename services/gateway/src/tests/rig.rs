@@ -1,6 +1,7 @@
 //! A gateway and a coordinator on loopback, and a worker that a test speaks for.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use baton_coordinator::{Coordinator, Settings};
 use baton_proto::v1::cluster::coordinator_client::CoordinatorClient;
@@ -25,7 +26,7 @@ pub struct Rig {
     _gateway: JoinSet<Result<(), crate::StartError>>,
 }
 
-/// Runs one request at a time.
+/// Runs one request at a time, and sends no heartbeat.
 pub struct Worker {
     reports: mpsc::UnboundedSender<Report>,
     orders: Streaming<Order>,
@@ -40,7 +41,7 @@ impl Rig {
     /// Not ready until a worker joins.
     pub async fn start() -> Self {
         let (internal, http, grpc) = (listen().await, listen().await, listen().await);
-        let settings = Settings { queue: 1, ..Settings::default() };
+        let settings = Settings { queue: 1, worker_timeout: Duration::MAX, ..Settings::default() };
         let coordinator = Coordinator::start(settings, internal.1).unwrap();
         let mut gateway = JoinSet::new();
         gateway.spawn(crate::serve(checkpoint::model(), coordinator.handle(), http.1, grpc.1));

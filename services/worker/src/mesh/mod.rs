@@ -37,16 +37,18 @@ pub struct Mesh {
     pub bell: Notify,
 }
 
+#[derive(Default)]
 struct State {
     inboxes: Vec<VecDeque<Bytes>>,
     /// Why the epoch ended, once it has.
     ended: Option<String>,
     releases: Vec<Release>,
+    waiting: bool,
 }
 
 impl Mesh {
     fn new(epoch: u64, rank: usize, ranks: usize) -> Self {
-        let state = State { inboxes: vec![VecDeque::new(); ranks], ended: None, releases: vec![] };
+        let state = State { inboxes: vec![VecDeque::new(); ranks], ..State::default() };
         let streams = (0..ranks).map(|_| OnceLock::new()).collect();
         let (state, changed, bell) = (Mutex::new(state), Condvar::new(), Notify::new());
         Self { epoch, rank, streams, state, changed, bell }
@@ -65,6 +67,11 @@ impl Mesh {
     pub fn is_called(&self) -> bool {
         let state = self.state();
         state.ended.is_some() || state.inboxes.iter().any(|inbox| !inbox.is_empty())
+    }
+
+    /// Whether this rank is waiting for a peer.
+    pub fn is_waiting(&self) -> bool {
+        self.state().waiting
     }
 
     /// Ends the epoch, and gives the reason for which it first ended.
@@ -135,7 +142,10 @@ impl Mesh {
     }
 
     fn wait(&self, ready: impl Fn(&State) -> bool) -> Result<MutexGuard<'_, State>> {
-        let waits = |state: &mut State| state.ended.is_none() && !ready(state);
+        let waits = |state: &mut State| {
+            state.waiting = state.ended.is_none() && !ready(state);
+            state.waiting
+        };
         let state = self.changed.wait_while(self.state(), waits).expect("as for `state`");
         if state.ended.is_some() { Err(Error::Aborted) } else { Ok(state) }
     }

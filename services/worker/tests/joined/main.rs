@@ -8,12 +8,14 @@ mod handoff;
 mod mock;
 mod rig;
 
+use std::time::Duration;
+
 use baton_coordinator::{
     Event, Failure, Progress, Refusal, StartError, Status, WorkerState, check_port,
 };
 use baton_model::Engine;
 use baton_worker::{Error, Settings};
-use tokio::net::TcpSocket;
+use tokio::net::{TcpListener, TcpSocket};
 use tokio_stream::StreamExt;
 
 use rig::{Rig, engine, expected, gated_engine, job, spawn, worker_settings};
@@ -68,14 +70,29 @@ async fn a_job_outlives_its_device_if_there_is_another_worker() {
 }
 
 #[tokio::test]
-async fn a_job_ends_with_an_error_when_the_only_worker_vanishes() {
-    let rig = Rig::start(None).await;
+async fn a_job_ends_with_an_error_when_the_only_worker_vanishes_for_too_long() {
+    let restart_wait = Duration::ZERO;
+    let rig = Rig::with(baton_coordinator::Settings { restart_wait, ..Default::default() }).await;
     let (engine, _gate) = gated_engine();
     let worker = rig.add(0, engine).await;
     let events = rig.handle.submit(job(1, 5)).await.unwrap();
     worker.abort();
-    assert_eq!(events.collect::<Vec<_>>().await, [Event::End(Err(Failure::WorkerLost))]);
+    let last = events.collect::<Vec<_>>().await.pop();
+    assert_eq!(last, Some(Event::End(Err(Failure::WorkerLost))));
     assert_eq!(rig.handle.submit(job(1, 5)).await.unwrap_err(), Refusal::NotReady);
+}
+
+#[tokio::test]
+async fn a_job_outlives_a_device_that_never_finishes_its_step() {
+    let worker_timeout = Duration::from_secs(2);
+    let settings = baton_coordinator::Settings { worker_timeout, ..Default::default() };
+    let rig = Rig::on(TcpListener::bind("127.0.0.1:0").await.unwrap(), settings);
+    let ((stuck, _gate), job) = (gated_engine(), job(3, 20));
+    let stuck = rig.add(0, stuck).await;
+    let events = rig.handle.submit(job.clone()).await.unwrap();
+    assert!(stuck.await.unwrap().to_string().contains("a step made no progress for 2s"));
+    let _again = rig.add(0, engine()).await;
+    assert_eq!(events.skip(1).collect::<Vec<_>>().await, expected(&job));
 }
 
 #[tokio::test]
@@ -125,7 +142,7 @@ async fn a_worker_waits_for_its_coordinator_and_stops_with_it() {
     socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
     let worker = spawn(worker_settings(socket.local_addr().unwrap(), None), engine());
     // Long enough for a first try to be refused. The test holds however long that takes.
-    tokio::time::sleep(std::time::Duration::from_millis(30)).await;
+    tokio::time::sleep(Duration::from_millis(30)).await;
     let rig = Rig::on(socket.listen(1).unwrap(), Default::default());
     rig.until(|status: &Status| status.serving.is_some()).await;
     drop(rig.coordinator);

@@ -1,6 +1,7 @@
 //! A coordinator and workers in one process, over loopback, on the scheduler's fake engine.
 
 use std::sync::mpsc;
+use std::time::Duration;
 
 use baton_coordinator::{Coordinator, Event, Finish, Handle, Job, Status, WorkerState};
 use baton_model::{Engine, Limits, Pick, Role, Sampling};
@@ -35,6 +36,7 @@ pub fn job(seed: u64, max_tokens: u32) -> Job {
         stop_tokens: Vec::new(),
         logprobs: Some(2),
         prompt_logprobs: seed.is_multiple_of(3).then_some(1),
+        has_deadline: false,
         span: tracing::Span::none(),
     }
 }
@@ -69,7 +71,9 @@ impl Rig {
         .await
     }
 
+    /// Tests hold steps up on purpose, so none is taken to be stuck.
     pub async fn with(own: baton_coordinator::Settings) -> Self {
+        let own = baton_coordinator::Settings { worker_timeout: Duration::from_hours(1), ..own };
         Self::on(TcpListener::bind("127.0.0.1:0").await.unwrap(), own)
     }
 

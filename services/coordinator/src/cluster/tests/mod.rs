@@ -3,6 +3,7 @@
 mod balance;
 mod handoffs;
 mod plans;
+mod recovery;
 mod requests;
 mod simulation;
 mod warmup;
@@ -33,6 +34,7 @@ fn job(prompt: impl IntoIterator<Item = u32>, max_tokens: Option<u32>) -> Job {
         stop_tokens: Vec::new(),
         logprobs: None,
         prompt_logprobs: None,
+        has_deadline: false,
         span: tracing::Span::none(),
     }
 }

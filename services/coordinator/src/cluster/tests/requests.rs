@@ -10,15 +10,15 @@ fn picked(token: u32) -> Picked {
 
 impl Cluster {
     /// Ready workers with these contexts and two rows each, behind a queue of one.
-    fn of(contexts: &[u32]) -> Self {
+    pub(super) fn of(contexts: &[u32]) -> Self {
         let mut cluster = Self::new(Settings { queue: 1, ..Settings::default() });
-        (0..).zip(contexts).for_each(|(id, &context)| cluster.add(WorkerId(id), context));
+        (0..).zip(contexts).for_each(|(id, &context)| drop(cluster.add(WorkerId(id), context)));
         cluster
     }
 
-    fn add(&mut self, id: WorkerId, context: u32) {
+    pub(super) fn add(&mut self, id: WorkerId, context: u32) -> Vec<Action> {
         self.join(id, hello(id.0, 0));
-        self.play(|_, order| sound(order, &device(context)));
+        self.play(|_, order| sound(order, &device(context)))
     }
 }
 
@@ -116,16 +116,4 @@ fn a_lost_workers_request_goes_on_elsewhere_and_its_reader_cannot_tell() {
     cluster.leave(B);
     let Submit { prompt, max_tokens, prompt_logprobs, .. } = cluster.placed().1;
     assert_eq!((prompt, max_tokens, prompt_logprobs), (vec![1, 2, 3, 9], 4, None));
-}
-
-#[test]
-fn requests_that_no_remaining_worker_could_hold_end_with_an_error() {
-    let mut cluster = Cluster::of(&[64, 8]);
-    let ids = [(); 3].map(|()| cluster.submit(job(0..20, Some(1))).unwrap().0);
-    cluster.take_actions();
-    cluster.leave(A);
-    let actions = cluster.take_actions();
-    let lost = |id| Action::Event(id, Event::End(Err(Failure::WorkerLost)));
-    assert!(actions.len() == 3 && ids.iter().all(|&id| actions.contains(&lost(id))));
-    assert_eq!(cluster.status().serving, Some(Serving { context: 8 }));
 }

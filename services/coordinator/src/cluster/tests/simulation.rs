@@ -22,7 +22,9 @@ struct Run {
     rows: u32,
     pages: u32,
     requests: u32,
-    /// Whether clients hang up and epochs end, now and then.
+    /// Steps in flight.
+    depth: u32,
+    /// Whether clients hang up, epochs end and ranks die. Small groups then also get long replies.
     faults: bool,
     /// Whether the coordinator is left out, and the ranks get requests in turn.
     round_robin: bool,
@@ -31,6 +33,10 @@ struct Run {
 struct World {
     cluster: Cluster,
     schedulers: Vec<Scheduler>,
+    /// For each rank, the reads of its steps in flight.
+    flights: Vec<VecDeque<usize>>,
+    profile: baton_model::Profile,
+    preempted: bool,
     random: fastrand::Rng,
     now: Duration,
     /// For each live request, the tokens that it is still owed.
@@ -38,8 +44,8 @@ struct World {
 }
 
 impl Run {
-    /// Checks that all ends well, and gives the virtual time taken.
-    fn time(&self, seed: u64) -> Duration {
+    /// Checks that all ends well, and gives the world as it ends.
+    fn play(&self, seed: u64) -> World {
         let Self { rows, pages, .. } = *self;
         let limits = Limits { rows, pages, context: 2304, step_tokens: 2048, step_reads: rows };
         let profile = baton_model::Profile {
@@ -49,7 +55,7 @@ impl Run {
             memory: 1 << 30,
             preferred: limits.into(),
             mixed_step_tokens: 2048,
-            depth: 1,
+            depth: self.depth,
             keys_per_token: u32::MAX,
             strategies: vec![baton_model::Strategy::OneSided],
             max_context: limits.context,
@@ -57,11 +63,17 @@ impl Run {
         let mut world = World {
             cluster: Cluster::group(ranks(self.ranks), &profile.clone().into()),
             schedulers: (0..self.ranks).map(|_| Scheduler::new(limits.into(), &profile)).collect(),
+            flights: vec![VecDeque::new(); self.ranks as usize],
+            profile,
+            preempted: false,
             random: fastrand::Rng::with_seed(seed),
             now: Duration::ZERO,
             owed: BTreeMap::new(),
         };
-        let mut jobs: VecDeque<_> = (0..self.requests).map(|index| world.draw(index)).collect();
+        let longest = if self.faults && self.ranks < 64 { 1500 } else { 200 };
+        let mut jobs: VecDeque<_> =
+            (0..self.requests).map(|index| world.draw(index, longest)).collect();
+        let mut deaths = vec![self.requests as usize / 8, self.requests as usize / 3];
         // A quarter of the rows stay free, so that there is a choice of rank.
         let clients = (self.ranks * rows * 3 / 4) as usize;
         while !(jobs.is_empty() && world.owed.is_empty() && world.cluster.requests.is_empty()) {
@@ -73,6 +85,9 @@ impl Run {
             }
             if self.faults {
                 world.disturb();
+                if deaths.pop_if(|left| jobs.len() <= *left).is_some() {
+                    world.replace_a_rank();
+                }
             }
             world.deliver();
             world.step(self);
@@ -84,15 +99,18 @@ impl Run {
         for member in world.cluster.groups[&GROUP].members() {
             assert_eq!((member.status.requests, member.backlog, member.held.len()), (0, 0, 0));
         }
-        world.now
+        world
     }
 }
 
 impl World {
-    fn draw(&mut self, index: u32) -> Job {
+    fn draw(&mut self, index: u32, longest: u32) -> Job {
         let long = self.random.u32(..8) == 0;
         let length = self.random.u32(if long { 1024..2048 } else { 32..256 });
-        job((0..length).map(|_| index), Some(self.random.u32(16..200)))
+        job(
+            (0..length).map(|_| index),
+            Some(self.random.u32(16..longest).min(self.profile.max_context - length)),
+        )
     }
 
     fn submit(&mut self, job: Job, turn: Option<u64>) {
@@ -110,7 +128,7 @@ impl World {
     }
 
     fn disturb(&mut self) {
-        if self.random.u32(..4) == 0
+        if self.random.u32(..400) < self.schedulers.len() as u32
             && let Some(&id) = self.random.choice(self.owed.keys())
         {
             self.owed.remove(&id);
@@ -121,7 +139,27 @@ impl World {
                 scheduler.plan();
                 scheduler.discard();
             }
+            self.flights.iter_mut().for_each(VecDeque::clear);
         }
+    }
+
+    /// The group re-forms, and every rank starts with nothing.
+    fn replace_a_rank(&mut self) {
+        self.deliver();
+        let dead = self.random.u32(..self.schedulers.len() as u32);
+        self.cluster.leave(WorkerId(dead));
+        self.cluster.join(WorkerId(dead), hello(0, dead));
+        let device = self.profile.clone().into();
+        let actions = self.cluster.play(|_, order| match order {
+            order::Kind::Abort(_) => Some(answer::Kind::Setback(Default::default())),
+            order => sound(order, &device),
+        });
+        let of_requests = |action: &Action| {
+            matches!(action, Action::Order(_, order::Kind::Submit(_)) | Action::Event(..))
+        };
+        self.cluster.outside.actions.extend(actions.into_iter().filter(of_requests));
+        self.schedulers.fill_with(|| Scheduler::new(self.profile.preferred, &self.profile));
+        self.flights.iter_mut().for_each(VecDeque::clear);
     }
 
     fn deliver(&mut self) {
@@ -157,10 +195,14 @@ impl World {
         let mut progress = busiest.is_some();
         for (rank, step) in steps.into_iter().enumerate() {
             let scheduler = &mut self.schedulers[rank];
-            if let Some(step) = step {
-                scheduler
-                    .complete(vec![Picked { token: 1, logprob: None, top: vec![] }; step.reads()]);
+            let flights = &mut self.flights[rank];
+            flights.extend(step.as_ref().map(|step| step.reads()));
+            let due = step.is_none() || flights.len() == run.depth as usize;
+            if let Some(reads) = flights.pop_front_if(|_| due) {
+                scheduler.complete(vec![Picked { token: 1, logprob: None, top: vec![] }; reads]);
+                progress = true;
             }
+            self.preempted |= scheduler.load().preemptions > 0;
             let outputs = scheduler.take_outputs();
             progress |= !outputs.is_empty();
             if !run.round_robin {
@@ -183,9 +225,14 @@ impl World {
 
 #[test]
 fn under_pressure_every_request_ends_once_and_every_page_and_row_comes_back() {
-    for (seed, ranks) in (0..).zip([1, 2, 3, 5, 16, 64, 256]) {
-        let requests = 60 + 6 * ranks;
-        Run { ranks, rows: 4, pages: 150, requests, faults: true, round_robin: false }.time(seed);
+    for (depth, sizes) in [(1, [1, 3, 16, 64]), (2, [1, 2, 5, 256])] {
+        let worlds = sizes.map(|ranks| {
+            let (rows, pages, requests) = (4, 150, 60 + 6 * ranks);
+            Run { ranks, rows, pages, requests, depth, faults: true, round_robin: false }
+                .play(ranks.into())
+        });
+        assert!(worlds.iter().all(|world| world.cluster.replays > 0));
+        assert!(worlds.iter().any(|world| world.preempted), "none at depth {depth}");
     }
 }
 
@@ -194,8 +241,9 @@ fn balancing_beats_round_robin_on_skewed_prompts() {
     for ranks in [4, 8, 32, 256] {
         let (rows, pages) = if ranks > 32 { (8, 1200) } else { (32, 4800) };
         let requests = ranks * rows * 6;
-        let time =
-            |round_robin| Run { ranks, rows, pages, requests, faults: false, round_robin }.time(1);
+        let time = |round_robin| {
+            Run { ranks, rows, pages, requests, depth: 1, faults: false, round_robin }.play(1).now
+        };
         let gain = time(true).as_secs_f64() / time(false).as_secs_f64();
         println!("{ranks} ranks of {rows} rows: {gain:.2} times the throughput of round-robin");
         assert!(gain > 1.0, "{gain}");

@@ -133,8 +133,8 @@ fn an_abort_while_serving_keeps_the_requests_unless_nothing_comes_of_several() {
         assert_eq!((cluster.status().workers[0].epoch, cluster.status().replays), (epoch, 0));
         cluster.say(worker, id, [output::Kind::Token(Default::default())]);
     }
-    let actions: Vec<_> = (0..4).flat_map(|_| cluster.interrupt(&[A, B])).collect();
-    assert!(actions.contains(&Action::Event(id, Event::End(Err(Failure::WorkerLost)))));
+    (0..4).for_each(|_| drop(cluster.interrupt(&[A, B])));
+    assert_eq!(cluster.status().queued, 1);
     assert!(cluster.errors()[0].as_ref().unwrap().contains("keep ending"));
 }
 
@@ -150,7 +150,7 @@ fn a_group_that_loses_a_rank_waits_and_re_forms_with_what_it_has_learnt() {
     assert!(orders(&actions, A).eq(&[Order::Abort(Nothing {}), Order::Disconnect(Nothing {})]));
     let status = cluster.status();
     assert_eq!((status.serving, status.workers[0].state), (None, WorkerState::Warming));
-    assert_eq!(cluster.deadline(), None);
+    assert_eq!(cluster.groups[&GROUP].deadline, None);
 
     cluster.join(WorkerId(2), hello(0, 1));
     let actions = cluster.play(|_, order| sound(order, &device(32)));

@@ -1,0 +1,120 @@
+//! One worker's process, and those that take its place. Each exits when its standard input closes,
+//! so even a parent that is killed leaves none behind. What they log is passed on, above the progress
+//! bars.
+
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Error, Result, anyhow};
+use baton_coordinator::{Status, WorkerState};
+use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::process::{Child, Command};
+use tokio::sync::oneshot;
+use tokio::task::JoinSet;
+
+use crate::{ERROR_PREFIX, terminal};
+
+/// The time between looks at the cluster.
+pub const LOOK: Duration = Duration::from_millis(100);
+/// Looks within which a process must join: a minute's worth.
+const LOOKS_TO_JOIN: u32 = 600;
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const LAST_PAUSE: Duration = Duration::from_secs(30);
+
+/// Each task ends when its process has, with its index and the reason.
+pub type Exits = JoinSet<(usize, Error)>;
+
+/// Dropping it kills the process.
+pub struct Process {
+    index: usize,
+    command: Command,
+    life: Option<Life>,
+    /// Before the next restart. It doubles with each, until one of them gets ready.
+    pause: Duration,
+    due: Option<Instant>,
+}
+
+struct Life {
+    pid: Option<u32>,
+    /// For how many more looks the coordinator need not know it.
+    looks_left: u32,
+    /// Kills it, for this reason if one is sent.
+    kill: oneshot::Sender<String>,
+}
+
+impl Process {
+    pub fn new(index: usize, mut command: Command) -> Self {
+        // Ctrl-C is for the parent alone, which would else take it for a worker's failure.
+        command.stdin(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
+        Self { index, command, life: None, pause: Duration::ZERO, due: None }
+    }
+
+    pub fn start(&mut self, exits: &mut Exits) -> Result<()> {
+        let child = self.command.spawn().context("cannot start a worker")?;
+        let (index, (kill, killed)) = (self.index, oneshot::channel());
+        self.life = Some(Life { pid: child.id(), looks_left: LOOKS_TO_JOIN, kill });
+        self.due = None;
+        exits.spawn(async move { (index, supervise(child, index, killed).await) });
+        Ok(())
+    }
+
+    /// Kills it if it has lost its seat or never took it, as it may be frozen and hold a device.
+    pub fn tend(&mut self, cluster: &Status) {
+        let Some(life) = &mut self.life else { return };
+        match cluster.workers.iter().find(|worker| Some(worker.pid) == life.pid) {
+            Some(worker) if worker.state == WorkerState::Failed => {
+                let why = self.life.take().zip(worker.error.clone());
+                why.into_iter().for_each(|(life, error)| drop(life.kill.send(error)));
+            }
+            Some(worker) => {
+                life.looks_left = 0;
+                if worker.state == WorkerState::Ready {
+                    self.pause = Duration::ZERO;
+                }
+            }
+            None if life.looks_left == 0 => self.life = None,
+            None => life.looks_left -= 1,
+        }
+    }
+
+    /// Says why it ended, and sets the time for the next.
+    pub fn exited(&mut self, cause: &Error) {
+        let pause = self.pause;
+        let when = if pause.is_zero() { "now".into() } else { format!("in {pause:?}") };
+        terminal::say(format_args!("{cause:#}; restarting it {when}"));
+        (self.life, self.due) = (None, Some(Instant::now() + pause));
+        self.pause = (pause * 2).clamp(FIRST_PAUSE, LAST_PAUSE);
+    }
+
+    pub fn is_due(&self) -> bool {
+        self.due.is_some_and(|due| due <= Instant::now())
+    }
+}
+
+async fn supervise(mut child: Child, index: usize, killed: oneshot::Receiver<String>) -> Error {
+    // Taken, because waiting for a child closes the input that it still holds.
+    let _lifeline = child.stdin.take();
+    let mut lines = BufReader::new(child.stderr.take().expect("it was piped")).split(b'\n');
+    let mut cause = None;
+    let relay = async {
+        while let Ok(Some(line)) = lines.next_segment().await {
+            let line = String::from_utf8_lossy(&line);
+            match line.strip_prefix(ERROR_PREFIX) {
+                Some(error) => cause = Some(error.to_owned()),
+                None => terminal::say(format_args!("worker {index}: {line}")),
+            }
+        }
+    };
+    tokio::select! {
+        () = relay => {}
+        reason = killed => {
+            cause = reason.ok().or(cause);
+            drop(child.start_kill());
+        }
+    }
+    match (child.wait().await, cause) {
+        (_, Some(cause)) => anyhow!("worker {index}: {cause}"),
+        (Ok(status), None) => anyhow!("worker {index} ended with {status}"),
+        (Err(error), None) => anyhow!("worker {index} cannot be waited for: {error}"),
+    }
+}
