@@ -160,8 +160,6 @@ DEVICE void store(const Arguments& a, Shared& shared, const Attention& attention
 KERNEL __launch_bounds__(THREADS) decode(ARGUMENTS a) {
     __shared__ Shared shared;
     a.admit_next();
-    // What is small is asked for first, as it would queue behind the pages.
-    Rotation rotation(a.rotary);
     int index = blockIdx.x / KV_HEADS, kv_head = blockIdx.x % KV_HEADS;
     if (index >= a.step->splits) {
         if (index == 0) a.await_inputs();
@@ -169,7 +167,6 @@ KERNEL __launch_bounds__(THREADS) decode(ARGUMENTS a) {
     }
     Split split = a.step->split[index];
     const int* pages = a.step->page + split.first_page;
-    u64 last_page = page_offset(pages[split.pages - 1], kv_head);
     int keys = split.position + 1 - split.first_key;
     auto fetch = [&](int index, int page, int slot) {
         int bytes = min(PAGE_TOKENS, keys - index * PAGE_TOKENS) * (LINE / SHRINK);
@@ -183,7 +180,8 @@ KERNEL __launch_bounds__(THREADS) decode(ARGUMENTS a) {
         shared.landed[threadIdx.x].init(1), publish_barriers();
         fetch(threadIdx.x, pages[threadIdx.x], threadIdx.x);
     }
-    rotation.turn_to(split.position);
+    u64 last_page = page_offset(pages[split.pages - 1], kv_head);
+    Rotation rotation(a.rotary, split.position);
     if (!a.beside_prefill) a.await_inputs();
     bool holds_token = keys <= split.pages * PAGE_TOKENS;
     prepare(a, shared, rotation, split.token, kv_head, holds_token);

@@ -39,38 +39,29 @@ DEVICE void clear_counts(int* counts) {
     for (int expert = threadIdx.x; expert < LOCAL_EXPERTS; expert += blockDim.x) counts[expert * COUNTER_STRIDE] = 0;
 }
 
-// A warp's pick of a token's experts. Lane l brings the logits of experts l, l + 32, ...; lane
-// s < TOP_K leaves with slot s. A logit's lowest bits give way to its expert's index, so the experts
-// are distinct whatever the logits hold.
-struct Picks {
-    static constexpr u32 INDEX = EXPERTS <= 128 ? 127 : 1023;
+// Lane l brings the logits of experts l, l + 32, ...; lane s < TOP_K leaves with slot s. A logit's
+// lowest bits give way to its expert's index, so the experts are distinct whatever the logits hold.
+DEVICE Choice choose_experts(const float (&logits)[LOGITS_PER_LANE]) {
+    constexpr u32 INDEX = EXPERTS <= 128 ? 127 : 1023;
+    int lane = threadIdx.x % 32;
     u32 keys[LOGITS_PER_LANE], mine = 0, first = 0;
-
-    DEVICE void pick(const float (&logits)[LOGITS_PER_LANE]) {
-        int lane = threadIdx.x % 32;
-        UNROLL for (int i = 0; i < LOGITS_PER_LANE; i++) {
-            u32 expert = lane + 32 * i;
-            keys[i] = expert < EXPERTS ? (max(to_rank(logits[i]), INDEX + 1) | INDEX) - expert : 0;
-        }
-        UNROLL for (int slot = 0; slot < TOP_K; slot++) {
-            u32 best = 0;
-            UNROLL for (int i = 0; i < LOGITS_PER_LANE; i++) best = max(best, keys[i]);
-            best = __reduce_max_sync(ALL_LANES, best);
-            UNROLL for (int i = 0; i < LOGITS_PER_LANE; i++) keys[i] = keys[i] == best ? 0 : keys[i];
-            if (slot == 0) first = best;
-            if (slot == lane) mine = best;
-        }
+    UNROLL for (int i = 0; i < LOGITS_PER_LANE; i++) {
+        u32 expert = lane + 32 * i;
+        keys[i] = expert < EXPERTS ? (max(to_rank(logits[i]), INDEX + 1) | INDEX) - expert : 0;
     }
-
-    DEVICE int expert() const { return ~mine & INDEX; }
-
-    DEVICE float weight() const {
-        auto mass = [&](u32 key) { return key ? __expf(from_rank(key | INDEX) - from_rank(first | INDEX)) : 0.0f; };
-        float own = mass(mine), total = own;
-        if (!NORMALIZE_ROUTING) UNROLL for (int i = 0; i < LOGITS_PER_LANE; i++) total += mass(keys[i]);
-        return __fdividef(own, sum_over<32>(total));
+    UNROLL for (int slot = 0; slot < TOP_K; slot++) {
+        u32 best = 0;
+        UNROLL for (int i = 0; i < LOGITS_PER_LANE; i++) best = max(best, keys[i]);
+        best = __reduce_max_sync(ALL_LANES, best);
+        UNROLL for (int i = 0; i < LOGITS_PER_LANE; i++) keys[i] = keys[i] == best ? 0 : keys[i];
+        if (slot == 0) first = best;
+        if (slot == lane) mine = best;
     }
-};
+    auto mass = [&](u32 key) { return key ? __expf(from_rank(key | INDEX) - from_rank(first | INDEX)) : 0.0f; };
+    float weight = mass(mine), total = weight;
+    if (!NORMALIZE_ROUTING) UNROLL for (int i = 0; i < LOGITS_PER_LANE; i++) total += mass(keys[i]);
+    return {int(~mine & INDEX), __fdividef(weight, sum_over<32>(total))};
+}
 
 // The router's product, as gemm.cu leaves it.
 struct Router {
@@ -86,8 +77,6 @@ struct Router {
         const float* first = logits + token * parts * ROUTER_WIDTH + threadIdx.x % 32;
         UNROLL for (int part = 0; part < MAX_PARTS; part++)
             UNROLL for (int i = 0; i < LOGITS_PER_LANE; i++) sums[i] += part < parts ? first[part * ROUTER_WIDTH + 32 * i] : 0.0f;
-        Picks picks;
-        picks.pick(sums);
-        return {picks.expert(), picks.weight()};
+        return choose_experts(sums);
     }
 };

@@ -47,18 +47,14 @@ struct Routing {
 
     DEVICE void choose(const float* router_logits, int tokens) {
         int token = threadIdx.x / 32, lane = threadIdx.x % 32;
-        Picks picks;
         if (token < tokens) {
             float logits[LOGITS_PER_LANE];
             UNROLL for (int i = 0; i < LOGITS_PER_LANE; i++) logits[i] = __ldcg(router_logits + token * ROUTER_WIDTH + lane + 32 * i);
-            picks.pick(logits);
-            if (lane < TOP_K) slot[picks.expert()][token] = lane;
-            if (TOKENS == 1 && lane < TOP_K) experts[lane] = picks.expert();
+            Choice choice = choose_experts(logits);
+            if (lane < TOP_K) slot[choice.expert][token] = lane, weight[token * TOP_K + lane] = choice.weight;
+            if (TOKENS == 1 && lane < TOP_K) experts[lane] = choice.expert;
         }
         __syncthreads();
-        // The weights are not needed until the end, so the other warps do not wait for them.
-        if (CHOOSES && token < tokens)
-            if (float own = picks.weight(); lane < TOP_K) weight[token * TOP_K + lane] = own;
         if (TOKENS == 1) return;
         if (token == 0) {
             int found = 0;

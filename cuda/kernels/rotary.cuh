@@ -21,20 +21,17 @@ DEVICE float inverse_rms(float squares) { return rsqrtf(squares * (1.0f / HEAD_D
 
 // The rotation at one position for threads that hold eight channels each. It reads only weights.
 struct Rotation {
-    Eight frequency, cosine, sine, query_norm, key_norm;
+    Eight cosine, sine, query_norm, key_norm;
     bool normed;
 
-    DEVICE Rotation(const Rotary& rotary) : normed(rotary.query_norm) {
+    DEVICE Rotation(const Rotary& rotary, int position) : normed(rotary.query_norm) {
         int piece = threadIdx.x % HEAD_LANES;
-        frequency = ((const Eight*)rotary.frequencies)[piece % (HEAD_LANES / 2)];
+        Eight frequency = ((const Eight*)rotary.frequencies)[piece % (HEAD_LANES / 2)];
         query_norm = key_norm = {1, 1, 1, 1, 1, 1, 1, 1};
         if (normed) query_norm = ((const Eight*)rotary.query_norm)[piece], key_norm = ((const Eight*)rotary.key_norm)[piece];
-    }
-
-    DEVICE void turn_to(int position) {
         UNROLL for (int i = 0; i < 8; i++) {
             float2 by = turn(position, frequency.at[i]);
-            cosine.at[i] = by.x, sine.at[i] = threadIdx.x % HEAD_LANES < HEAD_LANES / 2 ? -by.y : by.y;
+            cosine.at[i] = by.x, sine.at[i] = piece < HEAD_LANES / 2 ? -by.y : by.y;
         }
     }
 

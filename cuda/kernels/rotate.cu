@@ -14,8 +14,7 @@ KERNEL rotate(ARGUMENTS a) {
     u32 head = (blockIdx.x * blockDim.x + threadIdx.x) / HEAD_LANES, kv_head = head % KV_HEADS;
     u32 index = min(head / KV_HEADS, a.step->tokens - 1), piece = threadIdx.x % HEAD_LANES;
     Token token = a.step->token[index];
-    Rotation rotation(a.rotary);
-    rotation.turn_to(token.position);
+    Rotation rotation(a.rotary, token.position);
     a.await_inputs();
 
     const bf16* row = a.qkv + (u64)index * QKV_WIDTH;
