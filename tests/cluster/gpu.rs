@@ -39,6 +39,12 @@ fn granitemoe_scores_as_on_the_cpu() {
 
 #[test]
 #[ignore = "needs a Hopper GPU"]
+fn mixtral_scores_as_on_the_cpu() {
+    agrees(Seeded::Mixtral, BF16);
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
 fn qwen3_scores_as_on_the_cpu() {
     agrees(Seeded::Qwen3, BF16);
 }

@@ -58,13 +58,54 @@ fn every_spelling_gives_one_config() {
     assert_eq!(config(&moe, renamed).unwrap(), config(&moe, json!({})).unwrap());
 }
 
+/// The gains and frequencies are those of transformers 5.17.
+#[test]
+fn yarn_is_read_with_each_of_its_keys() {
+    let (base, original) = (Seeded::Qwen3.draft().config, "original_max_position_embeddings");
+    for (mut rope, context, gain, frequencies) in [
+        (
+            json!({ "factor": 4.0, original: 32768 }),
+            131_072,
+            1.138_629,
+            [1.333_521e-2, 1.848_277e-3, 1.798_412e-4],
+        ),
+        (json!({ "factor": 2.0 }), 81_920, 1.069_315, [1.333_521e-2, 2.092_389e-3, 2.728_624e-4]),
+        (
+            json!({
+                "factor": 40, original: 4096, "mscale": 1.0, "mscale_all_dim": 0.7,
+                "beta_fast": 16, "beta_slow": 2,
+            }),
+            163_840,
+            1.087_955,
+            [9.434_664e-3, 5.928_435e-5, 1.054_241e-5],
+        ),
+        (
+            json!({ "factor": 32.0, original: 4096, "truncate": false, "attention_factor": 1.2 }),
+            131_072,
+            1.2,
+            [8.477_576e-3, 3.628_458e-4, 1.317_802e-5],
+        ),
+    ] {
+        (rope["rope_type"], rope["rope_theta"]) = ("yarn".into(), 1e6.into());
+        let changes = json!({ "rope_parameters": rope, "max_position_embeddings": 40_960 });
+        let config = config(&base, changes).unwrap();
+        assert_eq!(config.max_context, context);
+        let got = [20, 28, 36].map(|pair| config.rotary_frequencies[pair]);
+        let scale = (config.attention_scale, gain * gain / 128f32.sqrt());
+        for (got, expected) in got.into_iter().zip(frequencies).chain([scale]) {
+            assert!((got / expected - 1.0).abs() < 1e-5, "{rope} gives {got}, not {expected}");
+        }
+    }
+}
+
 #[test]
 fn a_key_that_would_change_the_answer_is_refused_by_name() {
     let base = Seeded::Qwen3Moe.draft().config;
     let quantized = |keys| json!({ "quantization_config": keys });
     for (changes, cause) in [
         (json!({ "model_type": "mamba" }), "\"mamba\"; the supported architectures are llama"),
-        (json!({ "rope_scaling": { "type": "yarn", "factor": 4 } }), "yarn"),
+        (json!({ "rope_scaling": { "type": "dynamic", "factor": 4 } }), "dynamic"),
+        (json!({ "rope_scaling": { "type": "yarn", "beta_slow": 40 } }), "below `beta_slow`"),
         (json!({ "rope_parameters": { "rope_type": "llama3" } }), "`factor` is missing"),
         (json!({ "partial_rotary_factor": 0.5 }), "partial_rotary_factor"),
         (json!({ "attention_bias": true }), "attention_bias"),

@@ -11,6 +11,10 @@ use crate::{Config, Error, HeadNorms, MlpWeights, Result, Weight};
 
 type MappedFeedForward = FeedForward<Vec<f32>, Vec<Weight>, Vec<MlpWeights>>;
 
+/// What a family calls an MLP's gate, up and down projections.
+type Names = [&'static str; 3];
+pub(super) const PROJECTIONS: Names = ["gate_proj", "up_proj", "down_proj"];
+
 /// Builds the blocks of one layer. Modules are named from `model.layers.N`.
 pub(super) struct Blocks<'a, 'c> {
     pub settings: &'a Settings,
@@ -43,31 +47,31 @@ impl Blocks<'_, '_> {
 
     /// One MLP for every token.
     pub fn dense(&mut self) -> Result<MappedFeedForward> {
-        let mlp = self.mlp("mlp", self.split.whole.dense_inner, &self.split.dense)?;
+        let mlp = self.mlp("mlp", PROJECTIONS, self.split.whole.dense_inner, &self.split.dense)?;
         self.feed_forward(None, vec![mlp])
     }
 
-    /// Experts stored as three tensors each, at `module.0`, `module.1` and so on.
-    pub fn experts(&mut self, router: &str, module: &str) -> Result<MappedFeedForward> {
+    /// A router and experts of three tensors each under `module`, or the two tensors into which
+    /// transformers fuses them.
+    pub fn experts(&mut self, module: &str, names: Names) -> Result<MappedFeedForward> {
+        let fused = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"];
+        if self.reader.has(&self.path(fused[0])) {
+            return self.fused_experts("mlp.gate", fused);
+        }
         let ((count, inner), hidden) = (self.expert_shape(), self.split.whole.hidden);
         let mut experts = Vec::new();
         for expert in 0..count {
-            let module = format!("{module}.{expert}");
+            let module = format!("{module}.experts.{expert}");
             if self.split.experts.contains(&expert) {
-                experts.push(self.mlp(&module, inner, &(0..inner))?);
+                experts.push(self.mlp(&module, names, inner, &(0..inner))?);
                 continue;
             }
-            for (name, rows, cols) in
-                [("gate", inner, hidden), ("up", inner, hidden), ("down", hidden, inner)]
-            {
-                self.reader.check_linear(
-                    &self.path(&format!("{module}.{name}_proj")),
-                    rows,
-                    cols,
-                )?;
+            let shapes = [(inner, hidden), (inner, hidden), (hidden, inner)];
+            for (name, (rows, cols)) in names.into_iter().zip(shapes) {
+                self.reader.check_linear(&self.path(&format!("{module}.{name}")), rows, cols)?;
             }
         }
-        self.feed_forward(Some(router), experts)
+        self.feed_forward(Some(&format!("{module}.gate")), experts)
     }
 
     /// Experts stored as two tensors in all. In the first, an expert's gate rows precede its up rows.
@@ -88,11 +92,6 @@ impl Blocks<'_, '_> {
         self.feed_forward(Some(router), self.split.experts.clone().map(expert).collect())
     }
 
-    /// Whether the layer has a tensor of this name.
-    pub fn has(&self, tensor: &str) -> bool {
-        self.reader.has(&self.path(tensor))
-    }
-
     fn feed_forward(
         &mut self,
         router: Option<&str>,
@@ -105,11 +104,17 @@ impl Blocks<'_, '_> {
         Ok(FeedForward { norm: self.vector("post_attention_layernorm", hidden)?, router, mlps })
     }
 
-    fn mlp(&mut self, module: &str, inner: usize, own: &Range<usize>) -> Result<MlpWeights> {
+    fn mlp(
+        &mut self,
+        module: &str,
+        [gate, up, down]: Names,
+        inner: usize,
+        own: &Range<usize>,
+    ) -> Result<MlpWeights> {
         Ok(MlpWeights {
-            gate: self.rows(&format!("{module}.gate_proj"), inner, own)?,
-            up: self.rows(&format!("{module}.up_proj"), inner, own)?,
-            down: self.columns(&format!("{module}.down_proj"), inner, own)?,
+            gate: self.rows(&format!("{module}.{gate}"), inner, own)?,
+            up: self.rows(&format!("{module}.{up}"), inner, own)?,
+            down: self.columns(&format!("{module}.{down}"), inner, own)?,
         })
     }
 

@@ -11,13 +11,12 @@ pub(super) const ARCHITECTURE: Architecture =
 fn config(settings: &Settings) -> Result<Config> {
     let multiplier = |key| settings.positive(key, Some(1.0));
     Ok(Config {
-        attention_scale: multiplier("attention_multiplier")?,
         embedding_scale: multiplier("embedding_multiplier")?,
         residual_scale: multiplier("residual_multiplier")?,
         logit_scale: multiplier("logits_scaling")?.recip(),
         // A softmax over the kept logits equals a softmax over all, normalised after the cut.
         routing: Some(keys::routing(settings, "intermediate_size", true)?),
-        ..keys::decoder(settings, None)?
+        ..keys::decoder(settings, Some(multiplier("attention_multiplier")?))?
     })
 }
 

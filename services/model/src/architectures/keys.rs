@@ -3,12 +3,12 @@
 
 use serde_json::json;
 
-use super::rotary;
+use super::rotary::Rotary;
 use crate::checkpoint::settings::{Settings, invalid};
 use crate::{Config, Result, Routing, SCALE_BLOCK, Shard};
 
-/// A decoder with no MLPs or multipliers. `head_dim` is the family's default, if it has one.
-pub(super) fn decoder(settings: &Settings, head_dim: Option<usize>) -> Result<Config> {
+/// A decoder with no MLPs or multipliers. `scale` replaces the usual one on attention's scores.
+pub(super) fn decoder(settings: &Settings, scale: Option<f32>) -> Result<Config> {
     refuse_variants(settings)?;
     let hidden = settings.size("hidden_size")?;
     let heads = settings.size("num_attention_heads")?;
@@ -17,10 +17,11 @@ pub(super) fn decoder(settings: &Settings, head_dim: Option<usize>) -> Result<Co
         let problem = format!("is {kv_heads}, which does not divide the {heads} query heads");
         return Err(invalid("num_key_value_heads", problem));
     }
-    let head_dim = settings.size_or("head_dim", head_dim.unwrap_or(hidden / heads))?;
+    let head_dim = settings.size_or("head_dim", hidden / heads)?;
     if head_dim == 0 || !head_dim.is_multiple_of(2) {
         return Err(invalid("head_dim", format!("is {head_dim}, but rotation needs pairs")));
     }
+    let rotary = Rotary::read(settings, head_dim)?;
     Ok(Config {
         shard: Shard::ALONE,
         vocab: settings.size("vocab_size")?,
@@ -31,10 +32,10 @@ pub(super) fn decoder(settings: &Settings, head_dim: Option<usize>) -> Result<Co
         first_kv_head: 0,
         head_dim,
         dense_inner: 0,
-        max_context: settings.size("max_position_embeddings")?,
+        max_context: rotary.context,
         norm_eps: settings.positive("rms_norm_eps", Some(1e-6))?,
-        rotary_frequencies: rotary::frequencies(settings, head_dim)?,
-        attention_scale: (head_dim as f32).sqrt().recip(),
+        rotary_frequencies: rotary.frequencies,
+        attention_scale: scale.unwrap_or((head_dim as f32).sqrt().recip()) * rotary.gain.powi(2),
         embedding_scale: 1.0,
         residual_scale: 1.0,
         logit_scale: 1.0,

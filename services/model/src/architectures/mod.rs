@@ -5,6 +5,7 @@ mod blocks;
 mod granitemoe;
 mod keys;
 mod llama;
+mod mixtral;
 mod qwen3;
 mod qwen3_moe;
 mod rotary;
@@ -17,8 +18,13 @@ use crate::network::{Mapped, MappedLayer, Network};
 use crate::split::Split;
 use crate::{Config, Result, Routing, SCALE_BLOCK, Shard};
 
-const ALL: [Architecture; 4] =
-    [llama::ARCHITECTURE, granitemoe::ARCHITECTURE, qwen3::ARCHITECTURE, qwen3_moe::ARCHITECTURE];
+const ALL: [Architecture; 5] = [
+    llama::ARCHITECTURE,
+    granitemoe::ARCHITECTURE,
+    mixtral::ARCHITECTURE,
+    qwen3::ARCHITECTURE,
+    qwen3_moe::ARCHITECTURE,
+];
 
 /// What tells one family from another.
 pub(crate) struct Architecture {

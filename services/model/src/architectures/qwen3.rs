@@ -5,7 +5,7 @@ use crate::network::Layer;
 
 pub(super) const ARCHITECTURE: Architecture = Architecture {
     model_type: "qwen3",
-    config: |settings| keys::decoder(settings, Some(128)),
+    config: |settings| keys::decoder(&settings.or([("head_dim", 128.into())]), None),
     has_experts: |_, _| Ok(false),
     layer: |blocks| {
         Ok(Layer { attention: blocks.normed_attention()?, feed_forward: blocks.dense()? })

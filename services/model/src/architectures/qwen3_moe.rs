@@ -1,5 +1,6 @@
 //! Qwen3-MoE: Qwen3 with experts in some or all of its layers.
 
+use super::blocks::PROJECTIONS;
 use super::{Architecture, Blocks, keys};
 use crate::checkpoint::settings::Settings;
 use crate::network::{Layer, MappedLayer};
@@ -21,13 +22,10 @@ fn config(settings: &Settings) -> Result<Config> {
 }
 
 fn layer(blocks: &mut Blocks) -> Result<MappedLayer> {
-    let fused = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"];
-    let feed_forward = if !has_experts(blocks.settings, blocks.index)? {
-        blocks.dense()?
-    } else if blocks.has(fused[0]) {
-        blocks.fused_experts("mlp.gate", fused)?
+    let feed_forward = if has_experts(blocks.settings, blocks.index)? {
+        blocks.experts("mlp", PROJECTIONS)?
     } else {
-        blocks.experts("mlp.gate", "mlp.experts")?
+        blocks.dense()?
     };
     Ok(Layer { attention: blocks.normed_attention()?, feed_forward })
 }

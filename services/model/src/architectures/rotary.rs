@@ -1,43 +1,99 @@
-//! Rotary frequencies, from either spelling: `rope_parameters`, or `rope_theta` with
-//! `rope_scaling`. They are worked out in f32, as the models were trained.
+//! Rotary settings, from either spelling: `rope_parameters`, or `rope_theta` with `rope_scaling`.
+//! Frequencies are worked out in f32, as the models were trained.
 
 use std::f32::consts::TAU;
 
 use crate::Result;
-use crate::checkpoint::settings::{Settings, invalid};
+use crate::checkpoint::settings::{MAX_SIZE, Settings, invalid};
 
-pub(super) fn frequencies(settings: &Settings, head_dim: usize) -> Result<Vec<f32>> {
-    let rope: Settings =
-        settings.get("rope_scaling")?.or(settings.get("rope_parameters")?).unwrap_or_default();
-    settings.only("partial_rotary_factor", 1)?;
-    rope.only("partial_rotary_factor", 1)?;
-    let theta = settings.positive("rope_theta", Some(10_000.0))?;
-    let theta = rope.positive("rope_theta", Some(theta))?;
-    let plain = (0..head_dim).step_by(2).map(|i| theta.powf(i as f32 / head_dim as f32).recip());
+const ORIGINAL: &str = "original_max_position_embeddings";
 
-    let kind: Option<String> = rope.get("rope_type")?.or(rope.get("type")?);
-    match kind.as_deref() {
-        None | Some("default") => Ok(plain.collect()),
-        Some("llama3") => Ok(plain.map(llama3(&rope)?).collect()),
-        Some(other) => {
-            Err(invalid("rope_type", format!("is \"{other}\"; default and llama3 are supported")))
-        }
-    }
+/// How queries and keys are turned.
+pub(super) struct Rotary {
+    /// Radians a position, for each pair of channels.
+    pub frequencies: Vec<f32>,
+    /// A multiplier on both queries and keys.
+    pub gain: f32,
+    /// The longest sequence.
+    pub context: usize,
 }
 
-/// Slows the pairs that turned few times over the original context, keeps those that turned often,
-/// and blends between.
-fn llama3(rope: &Settings) -> Result<impl Fn(f32) -> f32> {
-    let factor = rope.positive("factor", None)?;
-    let few = rope.positive("low_freq_factor", None)?;
-    let often = rope.positive("high_freq_factor", None)?;
-    let context = rope.positive("original_max_position_embeddings", None)?;
-    if often < few {
-        return Err(invalid("high_freq_factor", "is below `low_freq_factor`"));
+impl Rotary {
+    pub fn read(settings: &Settings, head_dim: usize) -> Result<Self> {
+        let rope: Settings =
+            settings.get("rope_scaling")?.or(settings.get("rope_parameters")?).unwrap_or_default();
+        settings.only("partial_rotary_factor", 1)?;
+        rope.only("partial_rotary_factor", 1)?;
+        let theta = settings.positive("rope_theta", Some(10_000.0))?;
+        let theta = rope.positive("rope_theta", Some(theta))?;
+        let frequency = |channel| theta.powf(channel as f32 / head_dim as f32).recip();
+        let plain = Self {
+            frequencies: (0..head_dim).step_by(2).map(frequency).collect(),
+            gain: 1.0,
+            context: settings.size("max_position_embeddings")?,
+        };
+        let original = settings.size_or(ORIGINAL, rope.size_or(ORIGINAL, plain.context)?)? as f32;
+
+        let kind: Option<String> = rope.get("rope_type")?.or(rope.get("type")?);
+        match kind.as_deref() {
+            None | Some("default") => Ok(plain),
+            Some("llama3") => plain.llama3(&rope, original),
+            Some("yarn") => plain.yarn(&rope, original, theta),
+            Some(other) => Err(invalid(
+                "rope_type",
+                format!("is \"{other}\"; default, llama3 and yarn are supported"),
+            )),
+        }
     }
-    Ok(move |frequency: f32| {
-        let turns = context * frequency / TAU;
-        let kept = ((turns - few) / (often - few)).clamp(0.0, 1.0);
-        (1.0 - kept) * frequency / factor + kept * frequency
-    })
+
+    /// Blends by how often a pair turned over the original context.
+    fn llama3(self, rope: &Settings, original: f32) -> Result<Self> {
+        let factor = rope.positive("factor", None)?;
+        let few = rope.positive("low_freq_factor", None)?;
+        let often = rope.positive("high_freq_factor", None)?;
+        if often < few {
+            return Err(invalid("high_freq_factor", "is below `low_freq_factor`"));
+        }
+        Ok(self.slowed(factor, |_, frequency| (original * frequency / TAU - few) / (often - few)))
+    }
+
+    /// Blends by a pair's index, and sharpens attention to make up for the longer context.
+    fn yarn(self, rope: &Settings, original: f32, theta: f32) -> Result<Self> {
+        let factor = rope.positive("factor", Some(self.context as f32 / original))?;
+        let pairs = self.frequencies.len() as f32;
+        let pair_that_turns = |key, default| -> Result<f32> {
+            Ok(pairs * (original / TAU / rope.positive(key, Some(default))?).log(theta))
+        };
+        let (mut fast, mut slow) =
+            (pair_that_turns("beta_fast", 32.0)?, pair_that_turns("beta_slow", 1.0)?);
+        if slow < fast {
+            return Err(invalid("beta_fast", "is below `beta_slow`"));
+        }
+        if rope.get("truncate")?.unwrap_or(true) {
+            (fast, slow) = (fast.floor(), slow.ceil());
+        }
+        let (fast, slow) = (fast.max(0.0), slow.min(2.0 * pairs - 1.0));
+        let ramp = if slow == fast { 0.001 } else { slow - fast };
+
+        let sharpened = |weight: f32| 1.0 + 0.1 * weight * factor.max(1.0).ln();
+        let gain = match (rope.get("mscale")?, rope.get("mscale_all_dim")?) {
+            (Some(own), Some(all)) if own != 0.0 && all != 0.0 => sharpened(own) / sharpened(all),
+            _ => sharpened(1.0),
+        };
+        Ok(Self {
+            gain: rope.positive("attention_factor", Some(gain))?,
+            // Qwen's recipe adds the scaling and leaves `max_position_embeddings` as it was.
+            context: ((original * factor) as usize).clamp(self.context, MAX_SIZE),
+            ..self.slowed(factor, |pair, _| 1.0 - (pair as f32 - fast) / ramp)
+        })
+    }
+
+    /// Divides each frequency by `factor`, but for the share that `kept` gives for its pair.
+    fn slowed(mut self, factor: f32, kept: impl Fn(usize, f32) -> f32) -> Self {
+        for (pair, frequency) in self.frequencies.iter_mut().enumerate() {
+            let kept = kept(pair, *frequency).clamp(0.0, 1.0);
+            *frequency = (1.0 - kept) * *frequency / factor + kept * *frequency;
+        }
+        self
+    }
 }

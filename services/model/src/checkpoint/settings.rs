@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use crate::{Error, Result, read_json};
 
 /// Larger than any size in a real model, and small enough that products of sizes cannot overflow.
-const MAX_SIZE: usize = 1 << 24;
+pub(crate) const MAX_SIZE: usize = 1 << 24;
 
 /// A JSON object in which a null counts as absent.
 #[derive(Debug, Default, serde::Deserialize)]
@@ -21,6 +21,12 @@ impl Settings {
         let Self(text) = settings.get("text_config")?.unwrap_or_default();
         settings.0.extend(text);
         Ok(settings)
+    }
+
+    /// A copy in which a family's defaults stand for the keys that are absent.
+    pub fn or<const N: usize>(&self, defaults: [(&str, Value); N]) -> Self {
+        let present = self.0.clone().into_iter().filter(|(_, value)| !value.is_null());
+        Self(defaults.into_iter().map(|(key, value)| (key.into(), value)).chain(present).collect())
     }
 
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {

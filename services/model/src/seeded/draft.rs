@@ -80,7 +80,7 @@ impl Draft {
     fn layer(&mut self, index: usize) {
         let at = |module: &str| format!("model.layers.{index}.{module}");
         let (hidden, heads) = (self.size("hidden_size"), self.size("num_attention_heads"));
-        let qwen = !matches!(self.kind, Seeded::Llama | Seeded::GraniteMoe);
+        let qwen = !matches!(self.kind, Seeded::Llama | Seeded::GraniteMoe | Seeded::Mixtral);
         let head = if qwen { self.size("head_dim") } else { hidden / heads };
         let (queries, keys) = (heads * head, self.size("num_key_value_heads") * head);
         self.norm(&at("input_layernorm"), hidden, 1.0);
@@ -102,6 +102,16 @@ impl Draft {
                 self.plain(&moe("router.layer"), &[experts, hidden], 2.0);
                 self.plain(&moe("input_linear"), &[experts, 2 * inner, hidden], 1.0);
                 self.plain(&moe("output_linear"), &[experts, hidden, inner], BLOCK_GAIN);
+            }
+            (Seeded::Mixtral, _) => {
+                let experts = self.size("num_local_experts");
+                self.plain(&at("block_sparse_moe.gate"), &[experts, hidden], 2.0);
+                for expert in 0..experts {
+                    let name = |part| at(&format!("block_sparse_moe.experts.{expert}.{part}"));
+                    self.linear(&name("w1"), inner, hidden, 1.0);
+                    self.linear(&name("w2"), hidden, inner, BLOCK_GAIN);
+                    self.linear(&name("w3"), inner, hidden, 1.0);
+                }
             }
             (Seeded::Qwen3Moe, 1) | (Seeded::Qwen3MoeFp8, _) => {
                 let (experts, inner) =

@@ -44,6 +44,8 @@ pub enum Seeded {
     Qwen3Fp8,
     /// FP8 with f32 scales, heads of 128 in groups of eight, and experts in every layer.
     Qwen3MoeFp8,
+    /// Heads of 64, and YaRN rotary scaling.
+    Mixtral,
 }
 
 /// What transformers computes in f32 from a checkpoint, FP8 weights being widened first.
@@ -63,13 +65,14 @@ pub struct Recorded {
 
 impl Seeded {
     /// Every checkpoint.
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 7] = [
         Self::Llama,
         Self::GraniteMoe,
         Self::Qwen3,
         Self::Qwen3Moe,
         Self::Qwen3Fp8,
         Self::Qwen3MoeFp8,
+        Self::Mixtral,
     ];
 
     /// A name for its folder.
@@ -81,6 +84,7 @@ impl Seeded {
             Self::Qwen3Moe => "qwen3_moe",
             Self::Qwen3Fp8 => "qwen3_fp8",
             Self::Qwen3MoeFp8 => "qwen3_moe_fp8",
+            Self::Mixtral => "mixtral",
         }
     }
 
@@ -145,6 +149,12 @@ impl Seeded {
                 "intermediate_size": 256, "moe_intermediate_size": 128, "num_experts": 12,
                 "num_experts_per_tok": 4, "norm_topk_prob": true, "rope_theta": 1e6,
                 "quantization_config": fp8,
+            }),
+            Self::Mixtral => json!({
+                "model_type": "mixtral", "num_hidden_layers": 2, "hidden_size": 256, "head_dim": 64,
+                "num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 128,
+                "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": null,
+                "rope_scaling": { "type": "yarn", "factor": 8.0, "original_max_position_embeddings": 512 },
             }),
         };
         config["vocab_size"] = VOCAB.into();
