@@ -219,7 +219,7 @@ fn a_tensor_that_would_change_the_answer_is_refused_and_a_spare_one_is_not() {
     };
     let key = "model.layers.0.self_attn.k_proj";
     assert_names(open(&format!("{key}.bias"), Dtype::BF16, &[128]), "k_proj.bias` is a bias");
-    assert_names(open(&format!("{key}.weight"), Dtype::F16, &[128, 256]), "weight` is F16");
+    assert_names(open(&format!("{key}.weight"), Dtype::I8, &[128, 256]), "weight` is I8");
     assert_names(open(&format!("{key}.weight"), Dtype::BF16, &[128, 256]), "mixes bf16 and FP8");
     assert_names(open(&format!("{key}.weight_scale_inv"), Dtype::F32, &[2, 1]), "implies [1, 2]");
     assert_names(open("lm_head.weight", Dtype::F8_E4M3, &[515, 256]), "is F8_E4M3");

@@ -1,7 +1,8 @@
 //! A group gives the answers of one rank.
 
 use baton_model::Parallelism::{Data, Tensor};
-use baton_model::seeded::{DraftTensor, Seeded};
+use baton_model::seeded::{Draft, DraftTensor, FileDtype, Seeded};
+use half::{bf16, f16};
 
 use super::ranks::Ranks;
 use super::*;
@@ -104,6 +105,38 @@ fn fused_and_separate_experts_give_the_same_bits_under_every_split() {
         let chunks = vec![vec![chunk.clone()]; ranks as usize];
         let picks = |draft| Ranks::new(draft, ranks, parallelism).step(&chunks);
         assert_eq!(picks(&fused), picks(&separate), "{ranks} ranks, {parallelism:?}");
+    }
+}
+
+#[test]
+fn f16_and_f32_files_give_the_bits_of_the_nearest_bf16_under_every_split() {
+    fn saved<const N: usize>(draft: &Draft, dtype: FileDtype, to: fn(f32) -> [u8; N]) -> Draft {
+        let mut draft = draft.clone();
+        for tensor in draft.tensors.values_mut() {
+            let values = tensor.bytes.as_chunks().0.iter().map(|&x| bf16::from_le_bytes(x).into());
+            (tensor.dtype, tensor.bytes) = (dtype, values.flat_map(to).collect());
+        }
+        draft
+    }
+    let chunk =
+        Sequence::new(0, 0..8).score(&random_text(&mut fastrand::Rng::with_seed(9), 21), 20);
+    for model in [Seeded::GraniteMoe, Seeded::Qwen3Moe] {
+        // Values too small for f16 are dropped from all three.
+        let plain = saved(&model.draft(), FileDtype::BF16, |x| {
+            bf16::from_f32(f16::from_f32(x).into()).to_le_bytes()
+        });
+        let half = saved(&plain, FileDtype::F16, |x| f16::from_f32(x).to_le_bytes());
+        let mut single = saved(&plain, FileDtype::F32, |x| (x * 0.9999).to_le_bytes());
+        // Norms are read as they are, and not rounded.
+        single
+            .tensors
+            .extend(plain.tensors.clone().into_iter().filter(|(_, t)| t.shape.len() == 1));
+        for (ranks, parallelism) in [(3, Data), (2, Tensor)] {
+            let chunks = vec![vec![chunk.clone()]; ranks as usize];
+            let picks = |draft| Ranks::new(draft, ranks, parallelism).step(&chunks);
+            assert_eq!(picks(&half), picks(&plain), "{model:?} in f16, {parallelism:?}");
+            assert_eq!(picks(&single), picks(&plain), "{model:?} in f32, {parallelism:?}");
+        }
     }
 }
 

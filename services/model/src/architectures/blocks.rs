@@ -85,9 +85,9 @@ impl Blocks<'_, '_> {
             self.reader.bf16_stack(&self.path(gate_up), &[count, 2 * inner, hidden], inner)?;
         let downs = self.reader.bf16_stack(&self.path(down), &[count, hidden, inner], hidden)?;
         let expert = |index: usize| MlpWeights {
-            gate: halves[2 * index].clone(),
-            up: halves[2 * index + 1].clone(),
-            down: downs[index].clone(),
+            gate: halves(2 * index),
+            up: halves(2 * index + 1),
+            down: downs(index),
         };
         self.feed_forward(Some(router), self.split.experts.clone().map(expert).collect())
     }

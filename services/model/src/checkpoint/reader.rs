@@ -1,16 +1,18 @@
 //! Typed access to a checkpoint's tensors. Each is checked against the shape that the config
-//! implies, and none is copied but norms, scales and those of which a rank takes some columns.
+//! implies, and none is copied but norms, scales, those of which a rank takes some columns, and
+//! those in f16 or f32, which are rounded to bf16.
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
-use half::bf16;
+use half::{bf16, f16};
 use safetensors::Dtype as FileDtype;
 
 use super::shards::Stored;
 use crate::{Dtype, Error, Result, SCALE_BLOCK, Tensor, Weight};
 
-const FLOATS: &[FileDtype] = &[FileDtype::BF16, FileDtype::F32];
+const FLOATS: &[FileDtype] = &[FileDtype::BF16, FileDtype::F16, FileDtype::F32];
+const LINEAR: &[FileDtype] = &[FileDtype::BF16, FileDtype::F16, FileDtype::F32, FileDtype::F8_E4M3];
 
 /// Hands out the tensors of modules, and remembers which were asked for.
 pub(crate) struct Reader<'a> {
@@ -29,24 +31,29 @@ impl<'a> Reader<'a> {
 
     /// A norm's weight.
     pub fn vector(&mut self, module: &str, len: usize) -> Result<Vec<f32>> {
-        self.stored(&format!("{module}.weight"), &[len], FLOATS).map(floats)
+        self.stored(&format!("{module}.weight"), &[len], FLOATS).map(all_floats)
     }
 
     /// A weight that is never quantised: an embedding, a head or a router.
     pub fn bf16(&mut self, module: &str, rows: usize, cols: usize) -> Result<Weight> {
-        let mut stack = self.bf16_stack(&format!("{module}.weight"), &[rows, cols], rows)?;
-        Ok(stack.remove(0))
+        Ok(self.bf16_stack(&format!("{module}.weight"), &[rows, cols], rows)?(0))
     }
 
-    /// One bf16 tensor, cut into matrices of `rows` rows each.
-    pub fn bf16_stack(&mut self, name: &str, shape: &[usize], rows: usize) -> Result<Vec<Weight>> {
-        let (dtype, cols) = (Dtype::Bf16, shape[shape.len() - 1]);
-        let stored = self.stored(name, shape, &[FileDtype::BF16])?;
-        let matrix = |part| {
-            let values = Tensor { dtype, rows, cols, bytes: stored.bytes.slice_ref(part) };
-            Weight { values, scales: Vec::new() }
-        };
-        Ok(stored.bytes.chunks(rows * cols * dtype.size()).map(matrix).collect())
+    /// One unquantised tensor as matrices of `rows` rows each, which are read by their index.
+    pub fn bf16_stack(
+        &mut self,
+        name: &str,
+        shape: &[usize],
+        rows: usize,
+    ) -> Result<impl Fn(usize) -> Weight + use<'a>> {
+        let stored = self.stored(name, shape, FLOATS)?;
+        let (dtype, cols) = (as_wide_as(stored.dtype), shape[shape.len() - 1]);
+        let size = rows * cols * dtype.size();
+        Ok(move |index: usize| {
+            let bytes = stored.bytes.slice(index * size..(index + 1) * size);
+            let values = Tensor { dtype, rows, cols, bytes };
+            rounded(Weight { values, scales: Vec::new() }, stored.dtype)
+        })
     }
 
     /// Some rows and columns of a linear layer, in bf16 or in FP8 with its scales.
@@ -57,10 +64,10 @@ impl<'a> Reader<'a> {
         [own_rows, own_cols]: [&Range<usize>; 2],
     ) -> Result<Weight> {
         let (values, scales) = self.check_linear(module, rows, cols)?;
-        let dtype = if scales.is_some() { Dtype::Fp8 } else { Dtype::Bf16 };
-        let values = Tensor { dtype, rows, cols, bytes: values.bytes.clone() };
-        let whole = Weight { values, scales: scales.map(floats).unwrap_or_default() };
-        whole.cut(own_rows, own_cols).ok_or_else(|| {
+        let stored = values.dtype;
+        let values = Tensor { dtype: as_wide_as(stored), rows, cols, bytes: values.bytes.clone() };
+        let whole = Weight { values, scales: scales.map(all_floats).unwrap_or_default() };
+        whole.cut(own_rows, own_cols).map(|own| rounded(own, stored)).ok_or_else(|| {
             Error::Checkpoint(format!("this split would cut an FP8 block of `{module}.weight`"))
         })
     }
@@ -73,7 +80,7 @@ impl<'a> Reader<'a> {
         cols: usize,
     ) -> Result<(&'a Stored, Option<&'a Stored>)> {
         let name = format!("{module}.weight");
-        let values = self.stored(&name, &[rows, cols], &[FileDtype::BF16, FileDtype::F8_E4M3])?;
+        let values = self.stored(&name, &[rows, cols], LINEAR)?;
         let blocks = [rows.div_ceil(SCALE_BLOCK), cols.div_ceil(SCALE_BLOCK)];
         let scales = (values.dtype == FileDtype::F8_E4M3)
             .then(|| self.stored(&format!("{name}_scale_inv"), &blocks, FLOATS));
@@ -114,10 +121,33 @@ impl<'a> Reader<'a> {
     }
 }
 
-fn floats(Stored { dtype, bytes, .. }: &Stored) -> Vec<f32> {
-    if *dtype == FileDtype::BF16 {
-        bytes.as_chunks().0.iter().map(|&value| bf16::from_le_bytes(value).to_f32()).collect()
-    } else {
-        bytes.as_chunks().0.iter().map(|&value| f32::from_le_bytes(value)).collect()
+/// The type under which a matrix is cut, before it is [`rounded`].
+fn as_wide_as(stored: FileDtype) -> Dtype {
+    match stored {
+        FileDtype::F8_E4M3 => Dtype::Fp8,
+        FileDtype::F32 => Dtype::F32,
+        _ => Dtype::Bf16,
+    }
+}
+
+/// A weight in a type that the back ends multiply.
+fn rounded(mut weight: Weight, stored: FileDtype) -> Weight {
+    if matches!(stored, FileDtype::F16 | FileDtype::F32) {
+        let pairs = floats(stored, &weight.values.bytes, |x| bf16::from_f32(x).to_le_bytes());
+        (weight.values.dtype, weight.values.bytes) = (Dtype::Bf16, pairs.into_flattened().into());
+    }
+    weight
+}
+
+fn all_floats(Stored { dtype, bytes, .. }: &Stored) -> Vec<f32> {
+    floats(*dtype, bytes, |value| value)
+}
+
+fn floats<T>(dtype: FileDtype, bytes: &[u8], map: impl Fn(f32) -> T) -> Vec<T> {
+    let halves = bytes.as_chunks().0.iter();
+    match dtype {
+        FileDtype::BF16 => halves.map(|&value| map(bf16::from_le_bytes(value).into())).collect(),
+        FileDtype::F16 => halves.map(|&value| map(f16::from_le_bytes(value).into())).collect(),
+        _ => bytes.as_chunks().0.iter().map(|&value| map(f32::from_le_bytes(value))).collect(),
     }
 }

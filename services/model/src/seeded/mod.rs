@@ -20,6 +20,7 @@ use std::path::Path;
 pub use draft::{Draft, DraftTensor};
 pub use peers::peers;
 pub use random::{vector, weight};
+pub use safetensors::Dtype as FileDtype;
 use serde_json::{Value, json};
 
 /// Tokens in the vocabulary: three special ones, the 256 bytes, and 256 pairs of letters.
