@@ -18,6 +18,8 @@ mod handoff;
 mod handoff_faults;
 mod invariance;
 mod lifecycle;
+mod logs;
+mod metrics;
 mod partitions;
 mod plan;
 mod recovery;

@@ -16,6 +16,12 @@ pub fn get(address: &str, path: &str) -> (u16, Value) {
     (response.status().as_u16(), response.into_body().read_json().unwrap())
 }
 
+pub fn get_text(address: &str, path: &str) -> String {
+    let response = agent().get(format!("http://{address}{path}")).call().unwrap();
+    assert_eq!(response.status(), 200);
+    response.into_body().read_to_string().unwrap()
+}
+
 pub fn ask(address: &str, body: &Value, stream: bool) -> Result<Reply, Refused> {
     let chat = body.get("messages").is_some();
     let mut body = with(body, json!({ "return_token_ids": true, "stream": stream }));

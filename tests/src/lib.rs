@@ -8,6 +8,7 @@ mod golden;
 mod grpc;
 mod http;
 mod hub;
+mod metrics;
 mod process;
 mod request;
 
@@ -18,6 +19,7 @@ pub use cluster::Cluster;
 pub use golden::Golden;
 pub use grpc::generate_request;
 pub use hub::Hub;
+pub use metrics::Metrics;
 pub use process::{Ended, Process, Signal, baton, is_running, signal};
 pub use request::{Refused, Reply, Score, Via, random_ids, with};
 use tempfile::TempDir;

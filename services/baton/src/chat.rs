@@ -10,7 +10,8 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use tonic::transport::Channel;
 
 use crate::cli::{Chat, url};
-use crate::{ERROR_PREFIX, terminal};
+use crate::logging::ERROR_PREFIX;
+use crate::terminal;
 
 pub async fn run(options: Chat) -> Result<()> {
     let mut client = InferenceClient::connect(url(&options.grpc)).await.map_err(|error| {
@@ -29,7 +30,7 @@ pub async fn run(options: Chat) -> Result<()> {
 
     let interactive = std::io::stdin().is_terminal();
     if interactive {
-        terminal::say(format_args!("Talking to {}. Ctrl-D ends.", model.into_inner().name));
+        terminal::write_line(format_args!("Talking to {}. Ctrl-D ends.", model.into_inner().name));
     }
     let mut lines = BufReader::new(tokio::io::stdin()).lines();
     loop {
@@ -41,13 +42,15 @@ pub async fn run(options: Chat) -> Result<()> {
             continue;
         }
         match conversation.ask(&line).await {
-            Ok(pace) if interactive => terminal::say(pace),
-            Err(error) if interactive => terminal::say(format_args!("{ERROR_PREFIX}{error:#}")),
+            Ok(pace) if interactive => terminal::write_line(pace),
+            Err(error) if interactive => {
+                terminal::write_line(format_args!("{ERROR_PREFIX}{error:#}"))
+            }
             result => drop(result?),
         }
     }
     if interactive {
-        terminal::say("");
+        terminal::write_line("");
     }
     Ok(())
 }

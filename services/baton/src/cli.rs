@@ -7,6 +7,7 @@ use clap::parser::ValueSource;
 use clap::{Arg, Args, CommandFactory, FromArgMatches, Parser, Subcommand, value_parser};
 
 use crate::device::{Choice, KvCache};
+use crate::logging::{self, Format};
 pub use cluster::{Cluster, Group};
 
 const DEFAULT_MODEL: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
@@ -22,6 +23,10 @@ pub struct Cli {
     /// What to log: a level, or `target=level` pairs [default: warn for `up`, else info]
     #[arg(long, global = true, env = "BATON_LOG", value_name = "FILTER", display_order = 100)]
     log: Option<String>,
+    /// How standard error is written
+    #[arg(long, global = true, env = "BATON_LOG_FORMAT", value_name = "FORMAT")]
+    #[arg(default_value = "text", display_order = 101)]
+    log_format: Format,
 }
 
 impl Cli {
@@ -47,12 +52,13 @@ impl Cli {
         Self::from_arg_matches(&cli.get_matches()).unwrap_or_else(|error| error.exit())
     }
 
-    pub fn log_filter(&self) -> String {
+    pub fn logging(&self) -> logging::Settings {
         let default = match self.command {
             Command::Coordinator(_) | Command::Worker(_) => "error,baton=info",
             _ => "error,baton=warn",
         };
-        self.log.as_deref().unwrap_or(default).into()
+        let filter = self.log.as_deref().unwrap_or(default).into();
+        logging::Settings { filter, format: self.log_format }
     }
 }
 

@@ -4,6 +4,7 @@ mod chat;
 mod cli;
 mod coordinator;
 mod device;
+mod logging;
 mod plan;
 mod source;
 mod status;
@@ -18,13 +19,10 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use cli::{Cli, Command};
 
-/// Starts the one line in which a command says why it failed.
-const ERROR_PREFIX: &str = "error: ";
-
 fn main() -> ExitCode {
     keep_nccl_out_of_shared_memory();
     let Err(error) = run(Cli::read()) else { return ExitCode::SUCCESS };
-    terminal::say(format_args!("{ERROR_PREFIX}{error:#}"));
+    logging::say_why_it_failed(&error);
     ExitCode::FAILURE
 }
 
@@ -39,8 +37,8 @@ fn keep_nccl_out_of_shared_memory() {
 }
 
 fn run(cli: Cli) -> Result<()> {
-    let log = cli.log_filter();
-    terminal::start_logging(&log)?;
+    let log = cli.logging();
+    logging::start(&log)?;
     let runtime = tokio::runtime::Runtime::new()?;
     let result = runtime.block_on(async {
         match cli.command {

@@ -2,33 +2,27 @@
 //! bar is one plain line as it starts and one as it ends.
 
 use std::fmt::Display;
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, Write};
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
-use tracing_subscriber::EnvFilter;
+use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget, ProgressStyle};
+
+use crate::logging::say;
 
 static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
 /// Writes one line. A closed standard error is no reason to stop serving.
-pub fn say(line: impl Display) {
+pub fn write_line(line: impl Display) {
     let _ = AboveBars.write_all(format!("{line}\n").as_bytes());
 }
 
-/// Sends this process's logs to standard error.
-pub fn start_logging(filter: &str) -> Result<()> {
-    tracing_subscriber::fmt()
-        .with_env_filter(EnvFilter::try_new(filter).context("--log is not a valid filter")?)
-        .with_ansi(io::stderr().is_terminal())
-        .with_target(false)
-        .with_writer(|| AboveBars)
-        .init();
-    Ok(())
+/// Has bars write plain lines, even on a terminal.
+pub fn hide_bars() {
+    BARS.set_draw_target(ProgressDrawTarget::hidden());
 }
 
-struct AboveBars;
+pub struct AboveBars;
 
 impl Write for AboveBars {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {

@@ -5,8 +5,9 @@ use baton_worker::{Progress, Settings};
 
 use crate::cli::Worker;
 use crate::device::Seat;
+use crate::logging;
 use crate::source::{Part, Source};
-use crate::terminal::{self, Bar, Unit};
+use crate::terminal::{Bar, Unit};
 
 pub async fn run(options: Worker) -> Result<()> {
     let Worker { coordinator, secret, role, group, rank, advertise, supervised, .. } = options;
@@ -15,9 +16,9 @@ pub async fn run(options: Worker) -> Result<()> {
     if supervised {
         std::thread::spawn(exit_with_parent);
     } else {
-        terminal::say(format_args!("Joining the coordinator at {coordinator}"));
+        logging::say(format_args!("Joining the coordinator at {coordinator}"));
     }
-    let gpus = device.gpus(|reason| terminal::say(format_args!("using the CPU: {reason}")))?;
+    let gpus = device.gpus(|reason| logging::say(format_args!("using the CPU: {reason}")))?;
     kv_cache.check(gpus)?;
     let seat = Seat::of(local_index, local_workers, gpus);
 

@@ -4,6 +4,7 @@ use std::num::NonZero;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::Instant;
 
 use baton_coordinator::{Events, Handle};
 use futures::{Stream, StreamExt};
@@ -12,6 +13,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use crate::MAX_REQUEST_BYTES;
 use crate::delta::Delta;
 use crate::error::{Error, Result};
+use crate::metrics::{Meter, Requests};
 use crate::model::Model;
 use crate::request::Valid;
 use crate::transcript::Transcript;
@@ -28,6 +30,7 @@ pub struct Gateway {
     pub cluster: Handle,
     /// In seconds of Unix time.
     pub started: i64,
+    pub metrics: Arc<Requests>,
     heavy_work: HeavyWork,
 }
 
@@ -52,7 +55,8 @@ impl Gateway {
     pub fn new(model: Model, cluster: Handle) -> Self {
         let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
         let (heavy_work, started) = (HeavyWork::new(cores), jiff::Timestamp::now().as_second());
-        Self { model: Arc::new(model), cluster, started, heavy_work }
+        let metrics = Arc::new(Requests::new(&model.name));
+        Self { model: Arc::new(model), cluster, started, metrics, heavy_work }
     }
 
     /// The most tokens in a prompt and its reply together. None while nothing can be served.
@@ -80,9 +84,12 @@ impl Gateway {
     }
 
     /// Queues a request, or says why the cluster will not take it.
-    pub async fn generate(&self, request: Valid) -> Result<Generation> {
+    pub async fn generate(&self, request: Valid, arrived: Instant) -> Result<Generation> {
         let (job, transcript) = Transcript::begin(self.model.clone(), request);
-        Ok(Generation { events: Some(self.cluster.submit(job).await?), transcript })
+        let prompt_tokens = job.prompt.len();
+        let events = self.cluster.submit(job).await.inspect_err(|why| self.metrics.refused(why))?;
+        let meter = Meter::new(self.metrics.clone(), arrived, prompt_tokens);
+        Ok(Generation { events: Some(events), transcript, meter })
     }
 }
 
@@ -91,6 +98,7 @@ pub struct Generation {
     /// None once the reply has ended, which frees a job that a stop string cut short.
     events: Option<Events>,
     transcript: Transcript,
+    meter: Meter,
 }
 
 impl Stream for Generation {
@@ -98,13 +106,16 @@ impl Stream for Generation {
 
     /// Joins the events that are waiting, and never waits for more.
     fn poll_next(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let Self { events, transcript } = self.get_mut();
+        let Self { events, transcript, meter } = self.get_mut();
         while let Some(source) = events
             && let Poll::Ready(Some(event)) = source.poll_next_unpin(context)
         {
+            meter.see(&event);
             transcript.apply(event);
             if transcript.ended() {
-                transcript.time(source.timing());
+                let timing = source.timing();
+                transcript.time(timing);
+                meter.end(transcript.finish(), timing);
                 *events = None;
             }
         }

@@ -9,6 +9,7 @@ mod error;
 mod gateway;
 mod grpc;
 mod http;
+mod metrics;
 mod model;
 mod request;
 #[cfg(test)]

@@ -69,6 +69,11 @@ impl Transcript {
         }
     }
 
+    /// Why the reply finished, if it has and its last delta is yet to be taken.
+    pub fn finish(&self) -> Option<Finish> {
+        self.deltas.back()?.finish
+    }
+
     /// Puts the job's timing on the delta that finished the reply, if one did.
     pub fn time(&mut self, timing: Timing) {
         if let Some(last) = self.deltas.back_mut().filter(|last| last.finish.is_some()) {

@@ -14,10 +14,10 @@ use tokio::task::spawn_blocking;
 use crate::cli::{DEFAULT_GRPC, Up};
 use crate::coordinator::{Addresses, Fetched, Front, Ports};
 use crate::source::Part;
-use crate::until_signal;
+use crate::{logging, until_signal};
 use workers::Workers;
 
-pub async fn run(options: Up, log: &str) -> Result<()> {
+pub async fn run(options: Up, log: &logging::Settings) -> Result<()> {
     let ports = Ports::bind(&options.cluster, &options.internal).await?;
     let mut workers = Workers::new(&options, ports.addresses.internal, log)?;
     let result = until_signal(serve(&options, ports, &mut workers)).await;

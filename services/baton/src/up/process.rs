@@ -12,7 +12,7 @@ use tokio::process::{Child, Command};
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
-use crate::{ERROR_PREFIX, terminal};
+use crate::logging;
 
 /// The time between looks at the cluster.
 pub const LOOK: Duration = Duration::from_millis(100);
@@ -81,7 +81,7 @@ impl Process {
     pub fn exited(&mut self, cause: &Error) {
         let pause = self.pause;
         let when = if pause.is_zero() { "now".into() } else { format!("in {pause:?}") };
-        terminal::say(format_args!("{cause:#}; restarting it {when}"));
+        logging::say(format_args!("{cause:#}; restarting it {when}"));
         (self.life, self.due) = (None, Some(Instant::now() + pause));
         self.pause = (pause * 2).clamp(FIRST_PAUSE, LAST_PAUSE);
     }
@@ -98,11 +98,7 @@ async fn supervise(mut child: Child, index: usize, killed: oneshot::Receiver<Str
     let mut cause = None;
     let relay = async {
         while let Ok(Some(line)) = lines.next_segment().await {
-            let line = String::from_utf8_lossy(&line);
-            match line.strip_prefix(ERROR_PREFIX) {
-                Some(error) => cause = Some(error.to_owned()),
-                None => terminal::say(format_args!("worker {index}: {line}")),
-            }
+            cause = logging::relay(index, &String::from_utf8_lossy(&line)).or(cause.take());
         }
     };
     tokio::select! {

@@ -13,6 +13,7 @@ use tokio::time::{MissedTickBehavior, interval};
 
 use super::process::{Exits, LOOK, Process};
 use crate::cli::Up;
+use crate::logging;
 
 /// NCCL's sockets take no secret, and every rank is on this machine.
 const NCCL_ON_LOOPBACK: (&str, &str) = ("NCCL_SOCKET_IFNAME", "lo");
@@ -44,16 +45,18 @@ pub struct Workers {
 }
 
 impl Workers {
-    pub fn new(options: &Up, coordinator: SocketAddr, log: &str) -> Result<Self> {
+    pub fn new(options: &Up, coordinator: SocketAddr, log: &logging::Settings) -> Result<Self> {
         let device = options.device.to_possible_value().expect("no choice is hidden");
         let kv_cache = options.kv_cache.to_possible_value().expect("no choice is hidden");
+        let format = log.format.to_possible_value().expect("no choice is hidden");
         Ok(Self {
             executable: std::env::current_exe().context("cannot find this executable")?,
             arguments: vec![
                 format!("--coordinator={coordinator}"),
                 format!("--device={}", device.get_name()),
                 format!("--kv-cache={}", kv_cache.get_name()),
-                format!("--log={log}"),
+                format!("--log={}", log.filter),
+                format!("--log-format={}", format.get_name()),
             ],
             secret: options.cluster.secret.clone(),
             processes: Vec::new(),

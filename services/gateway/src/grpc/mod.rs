@@ -4,6 +4,7 @@ pub mod convert;
 pub mod deadline;
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use baton_proto::v1;
 use baton_proto::v1::inference_server::{Inference, InferenceServer, SERVICE_NAME};
@@ -72,14 +73,14 @@ impl Inference for Service {
         &self,
         call: Request<v1::GenerateRequest>,
     ) -> Result<Response<Self::GenerateStream>, Status> {
-        let deadline = deadline::of(call.metadata());
+        let (arrived, deadline) = (Instant::now(), deadline::of(call.metadata()));
         let request = call.into_inner();
         let bytes = request.encoded_len();
         let mut request =
             self.0.compute(bytes, |model| convert::request(request)?.validate(model)).await?;
         request.job.has_deadline = deadline.is_some();
         let model = self.0.model.clone();
-        let generation = self.0.generate(request).await?;
+        let generation = self.0.generate(request, arrived).await?;
         let replies = generation.map(move |delta| Ok(convert::response(delta?, &model.tokenizer)));
         Ok(Response::new(match deadline {
             Some(deadline) => deadline::enforce(deadline, replies).boxed(),

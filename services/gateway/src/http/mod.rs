@@ -11,7 +11,7 @@ mod unsupported;
 use std::convert::Infallible;
 use std::future::ready;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use axum::body::{Body, HttpBody};
 use axum::extract::{Path, State};
@@ -46,6 +46,7 @@ pub async fn serve(gateway: Arc<Gateway>, listener: TcpListener) -> Result<(), S
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(model))
         .route("/v1/cluster", get(cluster))
+        .route("/metrics", get(metrics))
         .route("/health", get(health))
         .fallback(async |uri: Uri| {
             error::no_route(StatusCode::NOT_FOUND, &format!("there is no route {}", uri.path()))
@@ -62,12 +63,13 @@ pub async fn serve(gateway: Arc<Gateway>, listener: TcpListener) -> Result<(), S
 
 async fn complete(State(gateway): Shared, route: Route, body: Body) -> Result<Response> {
     let json = read(body).await?;
+    let arrived = Instant::now();
     let validated = gateway.compute(json.len(), move |model| {
         let (request, form) = body::parse(route, &json)?;
         Ok((request.validate(model)?, form))
     });
     let (request, form) = validated.await?;
-    let mut generation = gateway.generate(request).await?;
+    let mut generation = gateway.generate(request, arrived).await?;
     let mut writer = Writer::new(gateway.model.clone(), form);
     if form.stream {
         let events = generation.filter_map(move |item| ready(writer.events(&item)));
@@ -120,6 +122,12 @@ fn describe_model(gateway: &Gateway) -> Value {
 
 async fn cluster(State(gateway): Shared) -> Json<Status> {
     Json(gateway.cluster.status().borrow().clone())
+}
+
+async fn metrics(State(gateway): Shared) -> impl IntoResponse {
+    let status = gateway.cluster.status().borrow().clone();
+    let text = crate::metrics::render(&gateway.metrics, &status);
+    ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text)
 }
 
 async fn health(State(gateway): Shared) -> Result<Json<Value>> {
