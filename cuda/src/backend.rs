@@ -4,12 +4,13 @@ use std::hash::{DefaultHasher, Hasher};
 use std::sync::Arc;
 
 use baton_model::{
-    Backend, Config, Error, Forward, HeadNorms, Limits, MlpWeights, PageStore, Peers, Picked,
-    Profile, Result, Shape, Step, Strategy, Weight,
+    Backend, Config, Error, Forward, HeadNorms, LatentWeights, Limits, MlpWeights, PageStore,
+    Peers, Picked, Profile, Result, Shape, Step, Strategy, Weight,
 };
 
 use crate::descriptor::{Descriptor, bucket};
 use crate::driver::{Buffer, Gpu};
+use crate::estimate::no_deepseek_kernels;
 use crate::exchange::Connection;
 use crate::kernels::Library;
 use crate::program::{self, Attending, Program, Setting};
@@ -245,6 +246,10 @@ impl Backend for Cuda {
         Ok(())
     }
 
+    fn attend_latent(&mut self, _: usize, _: &LatentWeights<u64, Matrix>) -> Result<()> {
+        Err(no_deepseek_kernels())
+    }
+
     fn add_attended(&mut self, output: &Matrix) -> Result<()> {
         let attending =
             self.attending.take().ok_or_else(|| Error::Step("nothing was attended".into()))?;
@@ -262,6 +267,14 @@ impl Backend for Cuda {
     fn route(&mut self, norm: &u64, router: &Matrix) -> Result<()> {
         self.routing = Some((*norm, *router));
         Ok(())
+    }
+
+    fn route_in_groups(&mut self, _: &u64, _: &Matrix, _: &u64) -> Result<()> {
+        Err(no_deepseek_kernels())
+    }
+
+    fn share(&mut self, _: &u64, _: &Mlps) -> Result<()> {
+        Err(no_deepseek_kernels())
     }
 
     fn add_experts(&mut self, experts: &Mlps) -> Result<()> {

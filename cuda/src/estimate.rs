@@ -87,7 +87,15 @@ impl Estimate {
     }
 }
 
+pub(crate) fn no_deepseek_kernels() -> Error {
+    let lacking = "latent attention, routing in groups or a shared expert";
+    Error::Checkpoint(format!("the GPU has no kernels for {lacking}; use `--device cpu`"))
+}
+
 fn check_shapes(config: &Config) -> Result<()> {
+    if config.latent.is_some() || config.expert_groups.is_some() || config.shared_inner > 0 {
+        return Err(no_deepseek_kernels());
+    }
     let Config { hidden, head_dim, vocab, .. } = *config;
     let (group, ranks) = (config.heads / config.kv_heads, config.shard.ranks as usize);
     let (experts, top_k) =

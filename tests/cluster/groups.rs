@@ -33,8 +33,12 @@ fn granite_answers_as_one_rank_in_every_mix_of_empty_prefilling_and_decoding_ran
 
 #[test]
 fn uneven_shares_of_experts_answer_as_one_rank() {
-    for (kind, ranks) in [(Seeded::GraniteMoe, 3), (Seeded::Qwen3Moe, 4), (Seeded::Qwen3MoeFp8, 5)]
-    {
+    for (kind, ranks) in [
+        (Seeded::GraniteMoe, 3),
+        (Seeded::Qwen3Moe, 4),
+        (Seeded::Qwen3MoeFp8, 5),
+        (Seeded::DeepSeekV3, 2),
+    ] {
         let folder = Folder::of(kind);
         let alone = Cluster::up(folder.path(), &[]).ask_alone(Via::Grpc, &mixture());
         let cluster = Cluster::up(folder.path(), &[&format!("--ranks={ranks}")]);

@@ -46,6 +46,21 @@ fn granite_says_what_was_recorded() {
 }
 
 #[test]
+fn a_latent_cache_is_handed_between_sides_of_any_kind() {
+    let folder = Folder::of(Seeded::DeepSeekV3);
+    let same = ["--prefill-tensor-parallel=2", "--generation-tensor-parallel=2"];
+    for (sides, aggregated) in
+        [(["--prefill=1", "--generation-ranks=2"], "--groups=1"), (same, "--tensor-parallel=2")]
+    {
+        let expected = Cluster::up(folder.path(), &[aggregated]).ask_alone(Via::Grpc, &mixture());
+        let cluster = split(folder.path(), &sides);
+        Reply::assert_same(&cluster.ask_together(Via::Grpc, &mixture()), &expected, sides[0]);
+        assert!(cluster.handoffs("done") > 0 && cluster.handoffs("recomputes") == 0);
+        cluster.returns_to_baseline();
+    }
+}
+
+#[test]
 fn sides_of_any_rank_counts_answer_as_one_worker() {
     let folder = Folder::of(Seeded::GraniteMoe);
     let requests = [mixture(), vec![greedy(7, 2, 2)]].concat();

@@ -69,6 +69,9 @@ impl Shapes {
         Config {
             shard: Shard::ALONE,
             first_kv_head: 0,
+            expert_groups: None,
+            shared_inner: 0,
+            latent: None,
             dense_inner: self.inner,
             vocab: self.vocab,
             hidden: self.hidden,

@@ -3,17 +3,15 @@
 
 use std::sync::Arc;
 
-use baton_model::{Config, HeadNorms, Limits, Result};
+use baton_model::{Config, Limits, Result};
 use pulp::Arch;
 use rayon::prelude::*;
 
-use crate::backend::Vector;
 use crate::batch::Batch;
 use crate::buffer::{Buffer, LINE};
 use crate::cache::{Cache, Head, PAGE_TOKENS};
 use crate::kernels::attend::{Attend, MAX_QUERIES, Query};
-use crate::kernels::math;
-use crate::product::{MIN_ROWS, Products};
+use crate::product::MIN_ROWS;
 
 pub struct Attention {
     config: Config,
@@ -51,14 +49,19 @@ impl Attention {
         }
     }
 
+    /// `prepare` writes a token's rotated queries, keys and values, given its turns.
     pub fn run(
         &mut self,
         batch: &Batch,
-        qkv: &Products,
         layer: usize,
-        norms: Option<&HeadNorms<Vector>>,
+        prepare: impl Fn(usize, &mut [f32], &[(f32, f32)]) + Sync,
     ) {
-        self.rotate(batch, qkv, norms);
+        let width = projected_width(&self.config);
+        let rows = self.projected.first(batch.tokens.len() * width).par_chunks_mut(width);
+        let rows = rows.zip(self.turns.par_chunks(self.config.rotary_frequencies.len()));
+        let rows = rows.enumerate().with_min_len(MIN_ROWS);
+        rows.for_each(|(token, (row, turns))| prepare(token, row, turns));
+
         let (config, arch, projected) = (&self.config, self.arch, self.projected.all());
         let floats = batch.tokens.len() * attended_width(config);
         let outs = self.attended.first(floats).par_chunks_mut(floats / config.kv_heads);
@@ -71,30 +74,12 @@ impl Attention {
         });
     }
 
-    /// Writes what one token attended to, head after head.
-    pub fn copy_row(&self, batch: &Batch, token: usize, out: &mut [f32]) {
+    /// What one of a token's heads attended to.
+    pub fn attended(&self, batch: &Batch, token: usize, head: usize) -> &[f32] {
         let Config { heads, kv_heads, head_dim, .. } = self.config;
         let (group, width) = (heads / kv_heads, head_dim.next_multiple_of(LINE));
-        for (head, out) in out.chunks_exact_mut(head_dim).enumerate() {
-            let query = (head / group * batch.tokens.len() + token) * group + head % group;
-            out.copy_from_slice(&self.attended.all()[query * width..][..head_dim]);
-        }
-    }
-
-    fn rotate(&mut self, batch: &Batch, qkv: &Products, norms: Option<&HeadNorms<Vector>>) {
-        let Config { heads, kv_heads, head_dim, norm_eps, .. } = self.config;
-        let width = projected_width(&self.config);
-        let rows = self.projected.first(batch.tokens.len() * width).par_chunks_mut(width);
-        let rows = rows.zip(self.turns.par_chunks(head_dim / 2)).enumerate();
-        rows.with_min_len(MIN_ROWS).for_each(|(token, (row, turns))| {
-            qkv.copy_row(token, row);
-            for (index, head) in row.chunks_exact_mut(head_dim).enumerate().take(heads + kv_heads) {
-                if let Some(HeadNorms { query, key }) = norms {
-                    math::rms_norm(head, if index < heads { query } else { key }, norm_eps);
-                }
-                math::rotate(head, turns);
-            }
-        });
+        let query = (head / group * batch.tokens.len() + token) * group + head % group;
+        &self.attended.all()[query * width..][..head_dim]
     }
 }
 

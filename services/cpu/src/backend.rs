@@ -4,8 +4,8 @@
 use std::sync::Arc;
 
 use baton_model::{
-    Backend, Config, Dtype, Error, Forward, HeadNorms, Limits, Link, MlpWeights, PageStore, Peers,
-    Picked, Profile, Result, Routing, Shape, Step, Strategy, Weight, faults,
+    Backend, Config, Dtype, Error, Forward, HeadNorms, LatentWeights, Limits, Link, MlpWeights,
+    PageStore, Peers, Picked, Profile, Result, Routing, Shape, Step, Strategy, Weight, faults,
 };
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
@@ -15,6 +15,7 @@ use crate::pass::{Group, Pass};
 use crate::sockets::Sockets;
 use crate::workspace::Workspace;
 
+pub type Matrix = Arc<[Weight]>;
 pub type Vector = Arc<[f32]>;
 type Operation = Box<dyn FnOnce(&mut Pass, Group) -> Result<()> + Send>;
 
@@ -96,7 +97,7 @@ fn reserved(pass: &mut Option<Pass>) -> Result<&mut Pass> {
 
 impl Backend for Cpu {
     type Vector = Vector;
-    type Matrix = Arc<[Weight]>;
+    type Matrix = Matrix;
     type Mlps = Arc<[MlpWeights]>;
 
     fn vector(&mut self, values: &[f32]) -> Result<Vector> {
@@ -221,6 +222,16 @@ impl Backend for Cpu {
         self.queue(move |pass| pass.attend(layer, norms.as_ref()))
     }
 
+    fn attend_latent(
+        &mut self,
+        layer: usize,
+        weights: &LatentWeights<Vector, Matrix>,
+    ) -> Result<()> {
+        let plain = || Error::Step("this model has no latent attention".into());
+        let (latent, weights) = (self.config.latent.ok_or_else(plain)?, weights.clone());
+        self.queue(move |pass| pass.attend_latent(layer, latent, &weights))
+    }
+
     fn add_attended(&mut self, output: &Self::Matrix) -> Result<()> {
         let output = output.clone();
         self.queue_in_group(move |pass, group| pass.add_attended(&output, group))
@@ -239,11 +250,25 @@ impl Backend for Cpu {
         self.queue(move |pass| pass.route(routing, &norm, &router))
     }
 
+    fn route_in_groups(&mut self, norm: &Vector, router: &Matrix, bias: &Vector) -> Result<()> {
+        let plain = || Error::Step("this model has no groups of experts".into());
+        let how = self.config.routing.zip(self.config.expert_groups).ok_or_else(plain)?;
+        self.routed = Some((how.0, norm.clone()));
+        let (norm, router, bias) = (norm.clone(), router.clone(), bias.clone());
+        self.queue(move |pass| pass.route_in_groups(how, &norm, &router, &bias))
+    }
+
+    fn share(&mut self, norm: &Vector, expert: &Self::Mlps) -> Result<()> {
+        let (norm, expert) = (norm.clone(), expert.clone());
+        self.queue(move |pass| pass.share(&norm, &expert))
+    }
+
     fn add_experts(&mut self, experts: &Self::Mlps) -> Result<()> {
         let unrouted = || Error::Step("experts must follow their router".into());
         let ((routing, norm), experts) =
             (self.routed.take().ok_or_else(unrouted)?, experts.clone());
-        self.queue_in_group(move |pass, group| pass.add_experts(routing, &norm, &experts, group))
+        self.queue_in_group(move |pass, group| pass.add_experts(routing, &norm, &experts, group))?;
+        if self.config.shared_inner > 0 { self.queue(Pass::add_shared) } else { Ok(()) }
     }
 
     fn sample(&mut self, norm: &Vector, head: &Self::Matrix) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use baton_model::{MlpWeights, Parallelism, Result, Routing, Weight};
+use baton_model::{ExpertGroups, MlpWeights, Parallelism, Result, Routing, Weight};
 
 use crate::kernels::math;
 use crate::kernels::multiply::BLOCK_ROWS;
@@ -18,6 +18,33 @@ impl Pass {
         self.project(norm, router);
         let logits = |token, row: &mut [f32]| self.products.copy_row(token, row);
         self.routes.choose(routing, self.batch.tokens.len(), logits);
+    }
+
+    pub fn route_in_groups(
+        &mut self,
+        how: (Routing, ExpertGroups),
+        norm: &[f32],
+        router: &[Weight],
+        bias: &[f32],
+    ) {
+        self.project(norm, router);
+        let logits = |token, row: &mut [f32]| self.products.copy_row(token, row);
+        self.routes.choose_in_groups(how, bias, self.batch.tokens.len(), logits);
+    }
+
+    /// Holds the shared expert's output for [`add_shared`](Self::add_shared).
+    pub fn share(&mut self, norm: &[f32], expert: &[MlpWeights]) {
+        let (tokens, hidden) = (self.batch.tokens.len(), self.config.hidden);
+        self.routes.choose_dense(tokens);
+        self.run_own(0..1, norm, expert);
+        for (token, row) in self.held.first(tokens * hidden).chunks_mut(hidden).enumerate() {
+            self.products.copy_row(token, row);
+        }
+    }
+
+    pub fn add_shared(&mut self) {
+        let stream = self.stream.first(self.batch.tokens.len() * self.config.hidden);
+        math::add_scaled(stream, self.config.residual_scale, self.held.all());
     }
 
     pub fn add_experts(
@@ -58,9 +85,7 @@ impl Pass {
         mlps: &[MlpWeights],
         group: Group,
     ) -> Result<()> {
-        self.routes.stay(own, &mut self.visits);
-        self.normalize(self.batch.tokens.len(), |token| token, norm, &mlps[0].gate);
-        self.run_experts(mlps);
+        self.run_own(own, norm, mlps);
         self.add(group, |pass, token, row| {
             row.fill(0.0);
             for (_, slot) in pass.routes.of(token) {
@@ -70,6 +95,12 @@ impl Pass {
                 }
             }
         })
+    }
+
+    fn run_own(&mut self, own: Range<usize>, norm: &[f32], mlps: &[MlpWeights]) {
+        self.routes.stay(own, &mut self.visits);
+        self.normalize(self.batch.tokens.len(), |token| token, norm, &mlps[0].gate);
+        self.run_experts(mlps);
     }
 
     /// Takes each visit's input row through its expert.

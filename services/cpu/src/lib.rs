@@ -13,6 +13,7 @@ mod cache;
 mod cgroup;
 mod experts;
 mod kernels;
+mod latent;
 mod machine;
 mod pass;
 mod product;

@@ -32,7 +32,9 @@ pub struct Pass {
     /// Tokens that the last dispatch brought.
     pub arrivals: usize,
     /// `0, 1, 2, ...`, to pick every input row.
-    every_row: Vec<u32>,
+    pub every_row: Vec<u32>,
+    /// A row for each token that outlasts a product: latent queries, or the shared expert's output.
+    pub held: Buffer,
     pub picks: Vec<Picked>,
 }
 
@@ -50,13 +52,15 @@ impl Pass {
             visits: Visits::default(),
             exchanged: Buffer::default(),
             arrivals: 0,
-            every_row: (0..limits.step_tokens).collect(),
+            every_row: (0..workspace.rows as u32).collect(),
+            held: Buffer::default(),
             picks: Vec::new(),
         };
         pass.stream.reserve(workspace.stream)?;
         pass.inputs.buffer.reserve(workspace.inputs)?;
         pass.products.buffer.reserve(workspace.products)?;
         pass.exchanged.reserve(workspace.exchanged)?;
+        pass.held.reserve(workspace.held)?;
         Ok(pass)
     }
 
@@ -87,15 +91,30 @@ impl Pass {
     }
 
     pub fn attend(&mut self, layer: usize, norms: Option<&HeadNorms<Vector>>) {
-        if !self.batch.tokens.is_empty() {
-            self.attention.run(&self.batch, &self.products, layer, norms);
+        if self.batch.tokens.is_empty() {
+            return;
         }
+        let Config { heads, kv_heads, head_dim, norm_eps, .. } = self.config;
+        self.attention.run(&self.batch, layer, |token, row, turns| {
+            self.products.copy_row(token, row);
+            for (index, head) in row.chunks_exact_mut(head_dim).enumerate().take(heads + kv_heads) {
+                if let Some(HeadNorms { query, key }) = norms {
+                    math::rms_norm(head, if index < heads { query } else { key }, norm_eps);
+                }
+                math::rotate(head, turns);
+            }
+        });
     }
 
     pub fn add_attended(&mut self, output: &[Weight], group: Group) -> Result<()> {
-        let Self { batch, attention, inputs, .. } = self;
+        let Self { config, batch, attention, inputs, products, .. } = self;
         inputs.fill(batch.tokens.len(), &output[0], |token, row| {
-            attention.copy_row(batch, token, row)
+            if config.latent.is_some() {
+                return products.copy_row(token, row);
+            }
+            for (head, out) in row.chunks_exact_mut(config.head_dim).enumerate() {
+                out.copy_from_slice(attention.attended(batch, token, head));
+            }
         });
         self.multiply(self.batch.tokens.len(), output);
         self.add(group, |pass, token, row| pass.products.copy_row(token, row))

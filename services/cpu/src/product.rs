@@ -101,12 +101,18 @@ impl Products {
         (0..width).step_by(BLOCK_ROWS).map(piece)
     }
 
+    /// Writes the result for the `index`th row of a job at the start of `out`.
+    pub fn copy_job_row(&self, job: usize, index: usize, out: &mut [f32]) {
+        for (out, piece) in out.chunks_mut(BLOCK_ROWS).zip(self.pieces(job, index)) {
+            out[..piece.len()].copy_from_slice(piece);
+        }
+    }
+
     /// Writes the results of all jobs for their `index`th row, end to end.
     pub fn copy_row(&self, index: usize, mut out: &mut [f32]) {
-        for piece in (0..self.jobs.len()).flat_map(|job| self.pieces(job, index)) {
-            let head;
-            (head, out) = out.split_at_mut(piece.len());
-            head.copy_from_slice(piece);
+        for (job, extent) in self.jobs.iter().enumerate() {
+            self.copy_job_row(job, index, out);
+            out = &mut out[extent.width..];
         }
     }
 }

@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use baton_model::Routing;
+use baton_model::{ExpertGroups, Routing};
 
 use crate::kernels::math;
 use crate::sampler::largest;
@@ -40,6 +40,40 @@ impl Routes {
             self.slots.extend(best.iter().map(|&(expert, _)| {
                 let weight = row[expert as usize] / if routing.normalize { kept } else { all };
                 Slot { expert: expert as usize, weight, visit: None }
+            }));
+        }
+    }
+
+    /// The same by sigmoids, from the best groups.
+    pub fn choose_in_groups(
+        &mut self,
+        (routing, groups): (Routing, ExpertGroups),
+        bias: &[f32],
+        tokens: usize,
+        logits: impl Fn(usize, &mut [f32]),
+    ) {
+        self.slots_per_token = routing.top_k;
+        self.slots.clear();
+        let (mut row, size) = (vec![0.0; routing.experts], routing.experts / groups.count);
+        for token in 0..tokens {
+            logits(token, &mut row);
+            row.iter_mut().for_each(|x| *x = (1.0 + (-*x).exp()).recip());
+            let mut scores: Vec<_> = row.iter().zip(bias).map(|(own, bias)| own + bias).collect();
+            let best_two = |group| largest(group, 2).iter().map(|&(_, score)| score).sum();
+            let kept = largest(&Vec::from_iter(scores.chunks(size).map(best_two)), groups.kept);
+            for (index, group) in (0..).zip(scores.chunks_mut(size)) {
+                if kept.iter().all(|&(other, _)| other != index) {
+                    group.fill(f32::NEG_INFINITY);
+                }
+            }
+            let best =
+                largest(&scores, routing.top_k).into_iter().map(|(expert, _)| expert as usize);
+            let total: f32 = best.clone().map(|expert| row[expert]).sum();
+            let scale = groups.scale / if routing.normalize { total + 1e-20 } else { 1.0 };
+            self.slots.extend(best.map(|expert| Slot {
+                expert,
+                weight: row[expert] * scale,
+                visit: None,
             }));
         }
     }

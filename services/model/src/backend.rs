@@ -23,6 +23,19 @@ pub struct HeadNorms<V> {
     pub key: V,
 }
 
+/// What latent attention needs after the first projection.
+#[derive(Clone, Debug)]
+pub struct LatentWeights<V, M> {
+    /// The norm and the expansion of a compressed query.
+    pub query: Option<(V, M)>,
+    /// The norm of the compressed keys and values.
+    pub norm: V,
+    /// A part for each head, from a query's plain channels to the compressed ones.
+    pub keys: M,
+    /// A part for each head, from the compressed channels to its value.
+    pub values: M,
+}
+
 /// A device, made for one [`Config`](crate::Config).
 pub trait Backend: Send + Sized {
     /// A norm's weight.
@@ -91,6 +104,13 @@ pub trait Backend: Send + Sized {
     /// Norms and rotates the heads, writes keys and values to `layer`'s cache, and attends.
     fn attend(&mut self, layer: usize, norms: Option<&HeadNorms<Self::Vector>>) -> Result<()>;
 
+    /// The same for a [`Latent`](crate::Latent) model, which projects queries and then the cached head.
+    fn attend_latent(
+        &mut self,
+        layer: usize,
+        weights: &LatentWeights<Self::Vector, Self::Matrix>,
+    ) -> Result<()>;
+
     /// Projects what was attended and adds it to the stream.
     fn add_attended(&mut self, output: &Self::Matrix) -> Result<()>;
 
@@ -99,6 +119,18 @@ pub trait Backend: Send + Sized {
 
     /// Norms the stream and picks each token's experts.
     fn route(&mut self, norm: &Self::Vector, router: &Self::Matrix) -> Result<()>;
+
+    /// The same by [`ExpertGroups`](crate::ExpertGroups).
+    fn route_in_groups(
+        &mut self,
+        norm: &Self::Vector,
+        router: &Self::Matrix,
+        bias: &Self::Vector,
+    ) -> Result<()>;
+
+    /// Takes the normed stream through the shared expert, which every rank holds whole. It precedes
+    /// routing, and its output is added with the picked experts'.
+    fn share(&mut self, norm: &Self::Vector, expert: &Self::Mlps) -> Result<()>;
 
     /// Adds the weighted outputs of the picked experts to the stream.
     fn add_experts(&mut self, experts: &Self::Mlps) -> Result<()>;

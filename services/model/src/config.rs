@@ -27,7 +27,7 @@ pub struct Config {
     pub max_context: usize,
     /// Added to the mean square in every RMS norm.
     pub norm_eps: f32,
-    /// Radians a position for each pair of channels `(i, i + head_dim / 2)`.
+    /// Radians a position for each pair of channels `(i, i + head_dim / 2)`, or of [`Latent`].
     pub rotary_frequencies: Vec<f32>,
     /// Multiplies `q · k`.
     pub attention_scale: f32,
@@ -39,6 +39,12 @@ pub struct Config {
     pub logit_scale: f32,
     /// Present if any layer has experts.
     pub routing: Option<Routing>,
+    /// Present if experts are picked by [`Backend::route_in_groups`](crate::Backend).
+    pub expert_groups: Option<ExpertGroups>,
+    /// Inner channels of the expert that every token takes. Zero if there is none.
+    pub shared_inner: usize,
+    /// Present if keys and values are cached compressed, as the one KV head.
+    pub latent: Option<Latent>,
 }
 
 impl Config {
@@ -49,9 +55,24 @@ impl Config {
             Parallelism::Tensor => self.shard.ranks as usize,
         };
         let inner = self.routing.map_or(self.dense_inner, |to| to.top_k * to.inner / sharers);
-        let attention = 2 * (self.heads + self.kv_heads) * self.head_dim;
-        let linear = 2 * self.hidden * (attention + 3 * inner);
+        let attention: usize = self.attention_shapes().iter().map(|[rows, cols]| rows * cols).sum();
+        let linear = 2 * (attention + 3 * self.hidden * (inner + self.shared_inner));
         linear.div_ceil(4 * self.heads * self.head_dim) as u32
+    }
+
+    /// Rows and columns of the matrices in this rank's part of a layer's attention.
+    pub(crate) fn attention_shapes(&self) -> Vec<[usize; 2]> {
+        let &Self { hidden, heads, kv_heads, head_dim, .. } = self;
+        let Some(latent @ Latent { query_rank, rank, plain, value, .. }) = self.latent else {
+            return [heads, kv_heads, kv_heads, heads].map(|n| [n * head_dim, hidden]).into();
+        };
+        vec![
+            [query_rank, hidden],
+            [heads * latent.query_width(self), if query_rank == 0 { hidden } else { query_rank }],
+            [head_dim, hidden],
+            [heads * (plain + value), rank],
+            [hidden, heads * value],
+        ]
     }
 }
 
@@ -66,4 +87,39 @@ pub struct Routing {
     pub inner: usize,
     /// Whether the kept weights are scaled to sum to one.
     pub normalize: bool,
+}
+
+/// Routing by a sigmoid of each logit. A bias is added for picking but not for weighing, and experts
+/// come only from the groups whose best two score most.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ExpertGroups {
+    /// Equal runs of experts.
+    pub count: usize,
+    /// Groups that a token may pick from.
+    pub kept: usize,
+    /// Multiplies the picked experts' weights.
+    pub scale: f32,
+}
+
+/// Latent attention. A cached head is `rank` channels that serve as key and as value, and then the
+/// key's rotary channels, which turn in neighbouring pairs.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Latent {
+    /// Channels of a compressed query. Zero if queries are not compressed.
+    pub query_rank: usize,
+    /// Channels of the compressed keys and values.
+    pub rank: usize,
+    /// A query head's channels that do not turn.
+    pub plain: usize,
+    /// Channels of a head's expanded value.
+    pub value: usize,
+    /// Multiplies the rotary channels of queries and keys.
+    pub rotary_gain: f32,
+}
+
+impl Latent {
+    /// A query head's channels: the plain ones, and then the rotary ones.
+    pub fn query_width(self, config: &Config) -> usize {
+        self.plain + config.head_dim - self.rank
+    }
 }

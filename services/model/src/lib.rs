@@ -21,9 +21,9 @@ mod step;
 mod tensor;
 mod transfer;
 
-pub use backend::{Backend, Forward, HeadNorms};
+pub use backend::{Backend, Forward, HeadNorms, LatentWeights};
 pub use checkpoint::{Checkpoint, read_json, weight_bytes};
-pub use config::{Config, Routing};
+pub use config::{Config, ExpertGroups, Latent, Routing};
 pub use engine::{Engine, Limits, Profile, Shape};
 pub use error::{Error, Result};
 pub use group::{Parallelism, Peers, Role, Shard, Strategy};

@@ -2,7 +2,7 @@
 //! are mapped from the files and as a back end has taken them in: `V` is a vector, `M` a matrix
 //! and `E` a layer's MLPs.
 
-use crate::{Backend, HeadNorms, MlpWeights, Result, Weight};
+use crate::{Backend, HeadNorms, LatentWeights, MlpWeights, Result, Weight};
 
 pub(crate) type Mapped = Network<Vec<f32>, Vec<Weight>, Vec<MlpWeights>>;
 pub(crate) type MappedLayer = Layer<Vec<f32>, Vec<Weight>, Vec<MlpWeights>>;
@@ -26,6 +26,7 @@ pub(crate) struct Attention<V, M> {
     pub norm: V,
     pub qkv: M,
     pub heads: Option<HeadNorms<V>>,
+    pub latent: Option<LatentWeights<V, M>>,
     pub output: M,
 }
 
@@ -33,7 +34,10 @@ pub(crate) struct FeedForward<V, M, E> {
     pub norm: V,
     /// Absent in a dense layer.
     pub router: Option<M>,
+    /// Present if experts are routed in groups.
+    pub bias: Option<V>,
     pub mlps: E,
+    pub shared: Option<E>,
 }
 
 /// Runs the step that `device` holds, from tokens to picks.
@@ -41,15 +45,25 @@ pub(crate) fn forward<B: Backend>(network: &Loaded<B>, device: &mut B) -> Result
     device.embed(&network.embedding)?;
     for (index, Layer { attention, feed_forward }) in network.layers.iter().enumerate() {
         device.project(&attention.norm, &attention.qkv)?;
-        device.attend(index, attention.heads.as_ref())?;
-        device.add_attended(&attention.output)?;
-        match &feed_forward.router {
-            Some(router) => {
-                device.route(&feed_forward.norm, router)?;
-                device.add_experts(&feed_forward.mlps)?;
-            }
-            None => device.add_dense(&feed_forward.norm, &feed_forward.mlps)?,
+        match &attention.latent {
+            Some(latent) => device.attend_latent(index, latent)?,
+            None => device.attend(index, attention.heads.as_ref())?,
         }
+        device.add_attended(&attention.output)?;
+
+        let FeedForward { norm, router, bias, mlps, shared } = feed_forward;
+        let Some(router) = router else {
+            device.add_dense(norm, mlps)?;
+            continue;
+        };
+        if let Some(shared) = shared {
+            device.share(norm, shared)?;
+        }
+        match bias {
+            Some(bias) => device.route_in_groups(norm, router, bias)?,
+            None => device.route(norm, router)?,
+        }
+        device.add_experts(mlps)?;
     }
     device.sample(&network.norm, network.head.as_ref().unwrap_or(&network.embedding))
 }
@@ -80,32 +94,47 @@ impl Mapped {
 
 impl MappedLayer {
     fn load<B: Backend>(&self, device: &mut B) -> Result<Layer<B::Vector, B::Matrix, B::Mlps>> {
-        let Attention { norm, qkv, heads, output } = &self.attention;
+        let Attention { norm, qkv, heads, latent, output } = &self.attention;
         let heads = match heads {
             Some(HeadNorms { query, key }) => {
                 Some(HeadNorms { query: device.vector(query)?, key: device.vector(key)? })
             }
             None => None,
         };
+        let latent = latent.as_ref().map(|LatentWeights { query, norm, keys, values }| {
+            let query = match query {
+                Some((norm, expansion)) => Some((device.vector(norm)?, device.matrix(expansion)?)),
+                None => None,
+            };
+            let (keys, values) = (device.matrix(keys)?, device.matrix(values)?);
+            Result::Ok(LatentWeights { query, norm: device.vector(norm)?, keys, values })
+        });
         let attention = Attention {
+            latent: latent.transpose()?,
             norm: device.vector(norm)?,
             qkv: device.matrix(qkv)?,
             heads,
             output: device.matrix(output)?,
         };
-        let FeedForward { norm, router, mlps } = &self.feed_forward;
+        let FeedForward { norm, router, bias, mlps, shared } = &self.feed_forward;
         let feed_forward = FeedForward {
             norm: device.vector(norm)?,
             router: router.as_ref().map(|router| device.matrix(router)).transpose()?,
+            bias: bias.as_ref().map(|bias| device.vector(bias)).transpose()?,
             mlps: device.mlps(mlps)?,
+            shared: shared.as_ref().map(|shared| device.mlps(shared)).transpose()?,
         };
         Ok(Layer { attention, feed_forward })
     }
 
     fn bytes(&self) -> u64 {
-        let FeedForward { router, mlps, .. } = &self.feed_forward;
-        bytes(self.attention.qkv.iter().chain(&self.attention.output))
-            + bytes(router.iter().flatten().chain(mlps.iter().flat_map(MlpWeights::weights)))
+        let Attention { qkv, latent, output, .. } = &self.attention;
+        let latent = latent.iter().flat_map(|LatentWeights { query, keys, values, .. }| {
+            query.iter().map(|(_, expansion)| expansion).chain([keys, values])
+        });
+        let FeedForward { router, mlps, shared, .. } = &self.feed_forward;
+        bytes([qkv, output].into_iter().chain(latent).chain(router).flatten())
+            + bytes(mlps.iter().chain(shared.iter().flatten()).flat_map(MlpWeights::weights))
     }
 }
 

@@ -52,7 +52,10 @@ impl Split {
 fn obstacle(whole: &Config, shard: Shard, cut: usize, fp8: bool) -> Option<String> {
     let &Config { heads, head_dim, dense_inner, .. } = whole;
     let (ranks, experts) = (shard.ranks as usize, whole.routing.map(|routing| routing.experts));
-    let cuts_a_block = |rank| head_channels(whole, rank).iter().any(|part| part.start % cut != 0);
+    let width = whole.latent.map_or(head_dim, |latent| latent.query_width(whole));
+    let cuts_a_block = |rank| {
+        head_channels(whole, rank).iter().any(|part| part.start / head_dim * width % cut != 0)
+    };
     Some(match (shard.parallelism, experts) {
         _ if shard.rank >= shard.ranks => format!("there is no rank {}", shard.rank),
         _ if ranks == 1 => return None,
@@ -63,7 +66,7 @@ fn obstacle(whole: &Config, shard: Shard, cut: usize, fp8: bool) -> Option<Strin
         }
         _ if heads < ranks => format!("the model has only {heads} query heads"),
         _ if fp8 && shard.group().any(cuts_a_block) => {
-            format!("heads of {head_dim} channels would cut an FP8 block of {cut}")
+            format!("heads of {width} channels would cut an FP8 block of {cut}")
         }
         _ if (1..ranks).contains(&dense_inner.div_ceil(cut)) => {
             format!("a dense MLP of {dense_inner} channels is cut only at multiples of {cut}")

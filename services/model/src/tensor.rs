@@ -70,6 +70,19 @@ impl Weight {
         };
         Some(Self { values: Tensor { dtype, rows: rows.len(), cols: cols.len(), bytes }, scales })
     }
+
+    /// A copy with rows and columns exchanged.
+    pub(crate) fn transposed(&self) -> Self {
+        let Tensor { dtype, rows, cols, ref bytes } = self.values;
+        let bytes = transpose(bytes, cols, dtype.size()).into();
+        let scales = transpose(&self.scales, cols.div_ceil(SCALE_BLOCK), 1);
+        Self { values: Tensor { dtype, rows: cols, cols: rows, bytes }, scales }
+    }
+}
+
+/// Turns a matrix of `cols` columns round. Its elements are `size` long.
+fn transpose<T: Copy>(all: &[T], cols: usize, size: usize) -> Vec<T> {
+    (0..cols).flat_map(|col| all.chunks(size).skip(col).step_by(cols)).flatten().copied().collect()
 }
 
 fn columns<T: Copy>(all: &[T], width: usize, rows: Range<usize>, cols: Range<usize>) -> Vec<T> {

@@ -130,6 +130,34 @@ fn a_key_that_would_change_the_answer_is_refused_by_name() {
 }
 
 #[test]
+fn deepseeks_own_variants_are_refused_by_name() {
+    let base = Seeded::DeepSeekV3.draft().config;
+    for (changes, cause) in [
+        (json!({ "scoring_func": "softmax" }), "scoring_func"),
+        (json!({ "topk_method": "greedy" }), "topk_method"),
+        (json!({ "moe_layer_freq": 2 }), "moe_layer_freq"),
+        (json!({ "rope_interleave": false }), "rope_interleave"),
+        (json!({ "qk_rope_head_dim": 7 }), "`qk_rope_head_dim` is 7"),
+        (json!({ "n_group": 5 }), "`n_group` is 5"),
+        (json!({ "n_group": 12 }), "`n_group` is 12"),
+        (json!({ "topk_group": 5 }), "`topk_group` is 5, not between 1 and 4"),
+        (json!({ "topk_group": 1, "num_experts_per_tok": 4 }), "not between 2 and 4"),
+    ] {
+        assert_names(config(&base, changes), cause);
+    }
+}
+
+#[test]
+fn only_the_prediction_layers_that_the_config_counts_are_skipped() {
+    let mut draft = Seeded::DeepSeekV3.draft();
+    let spare = draft.tensors["model.norm.weight"].clone();
+    draft.tensors.insert("model.layers.3.eh_proj.bias".into(), spare);
+    assert_names(Checkpoint::open(written(&draft).path(), Shard::ALONE), "eh_proj.bias` is a bias");
+    draft.config["num_nextn_predict_layers"] = 1.into();
+    assert!(Checkpoint::open(written(&draft).path(), Shard::ALONE).is_ok());
+}
+
+#[test]
 fn json_may_have_a_byte_order_mark_and_pythons_bare_words() {
     let dir = tempfile::tempdir().unwrap();
     let path = dir.path().join("config.json");

@@ -39,6 +39,13 @@ pub fn rotate(head: &mut [f32], turns: &[(f32, f32)]) {
     }
 }
 
+/// The same for each pair `(2i, 2i + 1)`, which is also multiplied by `gain`.
+pub fn rotate_neighbours(channels: &mut [f32], turns: &[(f32, f32)], gain: f32) {
+    for ([a, b], (sin, cos)) in channels.as_chunks_mut().0.iter_mut().zip(turns) {
+        (*a, *b) = (gain * (*a * cos - *b * sin), gain * (*b * cos + *a * sin));
+    }
+}
+
 /// `out = silu(gate) * up`.
 pub fn gated(out: &mut [f32], gate: &[f32], up: &[f32]) {
     vectorized! {

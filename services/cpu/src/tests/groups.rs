@@ -7,8 +7,14 @@ use half::{bf16, f16};
 use super::ranks::Ranks;
 use super::*;
 
-const WITH_EXPERTS: [Seeded; 4] =
-    [Seeded::Mixtral, Seeded::GraniteMoe, Seeded::Qwen3Moe, Seeded::Qwen3MoeFp8];
+const WITH_EXPERTS: [Seeded; 6] = [
+    Seeded::DeepSeekV3,
+    Seeded::DeepSeekV3Fp8,
+    Seeded::Mixtral,
+    Seeded::GraniteMoe,
+    Seeded::Qwen3Moe,
+    Seeded::Qwen3MoeFp8,
+];
 
 #[test]
 fn every_mix_of_empty_decoding_and_prefilling_ranks_gives_the_bits_of_one_rank() {
@@ -60,7 +66,7 @@ fn full_batches_from_every_rank_may_all_route_to_one() {
 #[test]
 fn tensor_parallel_ranks_agree_to_the_bit_and_stay_close_to_one_rank() {
     let text = random_text(&mut fastrand::Rng::with_seed(6), 40);
-    for (model, most) in Seeded::ALL.into_iter().zip([3, 4, 4, 3, 3, 4, 4]) {
+    for (model, most) in Seeded::ALL.into_iter().zip([3, 4, 4, 3, 3, 4, 4, 4, 3]) {
         let draft = model.draft();
         let expected = score_alone(&draft, &text);
         for ranks in 2..=most {

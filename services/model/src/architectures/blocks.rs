@@ -35,7 +35,8 @@ impl Blocks<'_, '_> {
         ];
         self.one_type("self_attn", &qkv)?;
         let output = vec![self.columns("self_attn.o_proj", heads * head_dim, queries)?];
-        Ok(Attention { norm: self.vector("input_layernorm", hidden)?, qkv, heads: None, output })
+        let norm = self.vector("input_layernorm", hidden)?;
+        Ok(Attention { norm, qkv, heads: None, latent: None, output })
     }
 
     /// Attention that norms each query and key head.
@@ -92,6 +93,19 @@ impl Blocks<'_, '_> {
         self.feed_forward(Some(router), self.split.experts.clone().map(expert).collect())
     }
 
+    /// The expert that every token takes.
+    pub fn shared_expert(&mut self, module: &str) -> Result<Vec<MlpWeights>> {
+        let inner = self.split.whole.shared_inner;
+        let mlp = self.mlp(module, PROJECTIONS, inner, &(0..inner))?;
+        self.one_type(module, mlp.weights())?;
+        Ok(vec![mlp])
+    }
+
+    /// A number for each expert.
+    pub fn router_bias(&mut self, tensor: &str) -> Result<Vec<f32>> {
+        self.reader.floats(&self.path(tensor), self.expert_shape().0)
+    }
+
     fn feed_forward(
         &mut self,
         router: Option<&str>,
@@ -101,7 +115,8 @@ impl Blocks<'_, '_> {
         self.one_type("mlp", mlps.iter().flat_map(MlpWeights::weights))?;
         let router = router.map(|name| self.reader.bf16(&self.path(name), count, hidden));
         let router = router.transpose()?.map(|router| vec![router]);
-        Ok(FeedForward { norm: self.vector("post_attention_layernorm", hidden)?, router, mlps })
+        let norm = self.vector("post_attention_layernorm", hidden)?;
+        Ok(FeedForward { norm, router, bias: None, mlps, shared: None })
     }
 
     fn mlp(
@@ -119,7 +134,11 @@ impl Blocks<'_, '_> {
     }
 
     /// A back end takes weights that it multiplies together in one type.
-    fn one_type<'w>(&self, module: &str, all: impl IntoIterator<Item = &'w Weight>) -> Result<()> {
+    pub fn one_type<'w>(
+        &self,
+        module: &str,
+        all: impl IntoIterator<Item = &'w Weight>,
+    ) -> Result<()> {
         let mut dtypes = all.into_iter().map(|weight| weight.values.dtype);
         let first = dtypes.next();
         if dtypes.all(|dtype| Some(dtype) == first) {
@@ -135,22 +154,22 @@ impl Blocks<'_, '_> {
     }
 
     /// The rank's rows of a linear layer that reads the stream.
-    fn rows(&mut self, module: &str, rows: usize, own: &Range<usize>) -> Result<Weight> {
+    pub fn rows(&mut self, module: &str, rows: usize, own: &Range<usize>) -> Result<Weight> {
         let hidden = self.split.whole.hidden;
         self.reader.linear(&self.path(module), [rows, hidden], [own, &(0..hidden)])
     }
 
     /// The rank's columns of a linear layer that adds to the stream.
-    fn columns(&mut self, module: &str, cols: usize, own: &Range<usize>) -> Result<Weight> {
+    pub fn columns(&mut self, module: &str, cols: usize, own: &Range<usize>) -> Result<Weight> {
         let hidden = self.split.whole.hidden;
         self.reader.linear(&self.path(module), [hidden, cols], [&(0..hidden), own])
     }
 
-    fn vector(&mut self, module: &str, len: usize) -> Result<Vec<f32>> {
+    pub fn vector(&mut self, module: &str, len: usize) -> Result<Vec<f32>> {
         self.reader.vector(&self.path(module), len)
     }
 
-    fn path(&self, module: &str) -> String {
+    pub fn path(&self, module: &str) -> String {
         format!("model.layers.{}.{module}", self.index)
     }
 }

@@ -40,14 +40,18 @@ pub(super) fn decoder(settings: &Settings, scale: Option<f32>) -> Result<Config>
         residual_scale: 1.0,
         logit_scale: 1.0,
         routing: None,
+        expert_groups: None,
+        shared_inner: 0,
+        latent: None,
     })
 }
 
-/// Softmax routing. Publishers and transformers spell the count of experts differently.
+/// Publishers and transformers spell the count of experts differently.
 /// `inner` is the key of an expert's width.
 pub(super) fn routing(settings: &Settings, inner: &str, normalize: bool) -> Result<Routing> {
-    let local = settings.get::<usize>("num_local_experts")?.is_some();
-    let experts = settings.size(if local { "num_local_experts" } else { "num_experts" })?;
+    let present = |key: &&str| !matches!(settings.get::<usize>(key), Ok(None));
+    let spelling = ["num_local_experts", "n_routed_experts"].into_iter().find(present);
+    let experts = settings.size(spelling.unwrap_or("num_experts"))?;
     let top_k = settings.size("num_experts_per_tok")?;
     if top_k > experts {
         let problem = format!("is {top_k}, but there are only {experts} experts");

@@ -2,8 +2,10 @@
 //! layer from the shared [`blocks`].
 
 mod blocks;
+mod deepseek_v3;
 mod granitemoe;
 mod keys;
+mod latent;
 mod llama;
 mod mixtral;
 mod qwen3;
@@ -18,12 +20,13 @@ use crate::network::{Mapped, MappedLayer, Network};
 use crate::split::Split;
 use crate::{Config, Result, Routing, SCALE_BLOCK, Shard};
 
-const ALL: [Architecture; 5] = [
+const ALL: [Architecture; 6] = [
     llama::ARCHITECTURE,
     granitemoe::ARCHITECTURE,
     mixtral::ARCHITECTURE,
     qwen3::ARCHITECTURE,
     qwen3_moe::ARCHITECTURE,
+    deepseek_v3::ARCHITECTURE,
 ];
 
 /// What tells one family from another.
@@ -56,17 +59,20 @@ impl Architecture {
     /// The bytes of the matrices and scales that [`gather`](Self::gather) finds in a checkpoint
     /// that is quantised, and tied, as its config says.
     pub fn weight_bytes(&self, settings: &Settings, split: &Split) -> Result<u64> {
-        let Split { whole, queries, keys, dense, experts, .. } = split;
+        let Split { whole, dense, experts, .. } = split;
         let (fp8, expert_layers) = (is_fp8(settings)?, self.expert_layers(settings, whole)?);
-        // One side of every matrix is the hidden size.
-        let bf16 = |side: usize| 2 * side * whole.hidden;
-        let blocks = |side: usize| side.div_ceil(SCALE_BLOCK) * whole.hidden.div_ceil(SCALE_BLOCK);
-        let linear = |side| if fp8 { side * whole.hidden + 4 * blocks(side) } else { bf16(side) };
-        let routed = |to: Routing| bf16(to.experts) + experts.len() * 3 * linear(to.inner);
+        let linear = |[rows, cols]: [usize; 2]| {
+            let blocks = rows.div_ceil(SCALE_BLOCK) * cols.div_ceil(SCALE_BLOCK);
+            if fp8 { rows * cols + 4 * blocks } else { 2 * rows * cols }
+        };
+        let bf16 = |rows: usize| 2 * rows * whole.hidden;
+        let mlp = |inner| 3 * linear([inner, whole.hidden]);
+        let routed = |to: Routing| bf16(to.experts) + experts.len() * mlp(to.inner);
+        let attention: usize = split.config().attention_shapes().into_iter().map(linear).sum();
         let bytes = bf16(whole.vocab) * if is_tied(settings)? { 1 } else { 2 }
-            + whole.layers * 2 * (linear(queries.len()) + linear(keys.len()))
-            + (whole.layers - expert_layers) * 3 * linear(dense.len())
-            + expert_layers * whole.routing.map_or(0, routed);
+            + whole.layers * attention
+            + (whole.layers - expert_layers) * mlp(dense.len())
+            + expert_layers * (whole.routing.map_or(0, routed) + mlp(whole.shared_inner));
         Ok(bytes as u64)
     }
 
@@ -78,7 +84,7 @@ impl Architecture {
     pub fn gather(&self, settings: &Settings, split: &Split, mut reader: Reader) -> Result<Mapped> {
         let Config { vocab, hidden, layers, .. } = split.whole;
         let embedding = reader.bf16("model.embed_tokens", vocab, hidden)?;
-        let layers = (0..layers)
+        let layers: Vec<_> = (0..layers)
             .map(|index| (self.layer)(&mut Blocks { settings, split, index, reader: &mut reader }))
             .collect::<Result<_>>()?;
         let norm = reader.vector("model.norm", hidden)?;
@@ -90,7 +96,8 @@ impl Architecture {
         let head = stored.transpose()?;
         let head = head.filter(|head| !tied || head.values.bytes != embedding.values.bytes);
 
-        reader.finish()?;
+        let predicting: usize = settings.get("num_nextn_predict_layers")?.unwrap_or(0);
+        reader.finish(layers.len()..layers.len().saturating_add(predicting))?;
         Ok(Network { embedding: vec![embedding], layers, norm, head: head.map(|head| vec![head]) })
     }
 }

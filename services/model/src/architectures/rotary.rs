@@ -14,6 +14,8 @@ pub(super) struct Rotary {
     pub frequencies: Vec<f32>,
     /// A multiplier on both queries and keys.
     pub gain: f32,
+    /// A further one on all their channels, which only latent attention applies.
+    pub latent_gain: f32,
     /// The longest sequence.
     pub context: usize,
 }
@@ -30,6 +32,7 @@ impl Rotary {
         let plain = Self {
             frequencies: (0..head_dim).step_by(2).map(frequency).collect(),
             gain: 1.0,
+            latent_gain: 1.0,
             context: settings.size("max_position_embeddings")?,
         };
         let original = settings.size_or(ORIGINAL, rope.size_or(ORIGINAL, plain.context)?)? as f32;
@@ -76,12 +79,14 @@ impl Rotary {
         let ramp = if slow == fast { 0.001 } else { slow - fast };
 
         let sharpened = |weight: f32| 1.0 + 0.1 * weight * factor.max(1.0).ln();
-        let gain = match (rope.get("mscale")?, rope.get("mscale_all_dim")?) {
-            (Some(own), Some(all)) if own != 0.0 && all != 0.0 => sharpened(own) / sharpened(all),
+        let all = rope.get("mscale_all_dim")?.unwrap_or(0.0);
+        let gain = match rope.get("mscale")? {
+            Some(own) if own != 0.0 && all != 0.0 => sharpened(own) / sharpened(all),
             _ => sharpened(1.0),
         };
         Ok(Self {
             gain: rope.positive("attention_factor", Some(gain))?,
+            latent_gain: sharpened(all),
             // Qwen's recipe adds the scaling and leaves `max_position_embeddings` as it was.
             context: ((original * factor) as usize).clamp(self.context, MAX_SIZE),
             ..self.slowed(factor, |pair, _| 1.0 - (pair as f32 - fast) / ramp)

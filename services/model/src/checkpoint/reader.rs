@@ -31,7 +31,12 @@ impl<'a> Reader<'a> {
 
     /// A norm's weight.
     pub fn vector(&mut self, module: &str, len: usize) -> Result<Vec<f32>> {
-        self.stored(&format!("{module}.weight"), &[len], FLOATS).map(all_floats)
+        self.floats(&format!("{module}.weight"), len)
+    }
+
+    /// A tensor of one dimension.
+    pub fn floats(&mut self, name: &str, len: usize) -> Result<Vec<f32>> {
+        self.stored(name, &[len], FLOATS).map(all_floats)
     }
 
     /// A weight that is never quantised: an embedding, a head or a router.
@@ -88,10 +93,16 @@ impl<'a> Reader<'a> {
     }
 
     /// Accounts for the tensors that nobody asked for. A bias among them is an error, because
-    /// leaving it out would change the answer.
-    pub fn finish(self) -> Result<()> {
+    /// leaving it out would change the answer. Layers in `predicting` only guess further tokens.
+    pub fn finish(self, predicting: Range<usize>) -> Result<()> {
         let unused = self.tensors.keys().filter(|name| !self.used.contains(name.as_str()));
-        let known = |name: &&String| name.starts_with("mtp.") || name.ends_with(".inv_freq");
+        let layer =
+            |name: &str| name.strip_prefix("model.layers.")?.split('.').next()?.parse().ok();
+        let known = |name: &&String| {
+            name.starts_with("mtp.")
+                || name.ends_with(".inv_freq")
+                || layer(name).is_some_and(|index| predicting.contains(&index))
+        };
         let (known, unknown): (Vec<_>, Vec<_>) = unused.partition(known);
         if let Some(name) = unknown.iter().filter(|name| name.ends_with(".bias")).min() {
             return Err(Error::Checkpoint(format!("`{name}` is a bias, which is not supported")));

@@ -80,18 +80,12 @@ impl Draft {
     fn layer(&mut self, index: usize) {
         let at = |module: &str| format!("model.layers.{index}.{module}");
         let (hidden, heads) = (self.size("hidden_size"), self.size("num_attention_heads"));
-        let qwen = !matches!(self.kind, Seeded::Llama | Seeded::GraniteMoe | Seeded::Mixtral);
-        let head = if qwen { self.size("head_dim") } else { hidden / heads };
-        let (queries, keys) = (heads * head, self.size("num_key_value_heads") * head);
         self.norm(&at("input_layernorm"), hidden, 1.0);
         self.norm(&at("post_attention_layernorm"), hidden, 1.0);
-        self.linear(&at("self_attn.q_proj"), queries, hidden, 1.3);
-        self.linear(&at("self_attn.k_proj"), keys, hidden, 1.3);
-        self.linear(&at("self_attn.v_proj"), keys, hidden, 1.0);
-        self.linear(&at("self_attn.o_proj"), hidden, queries, BLOCK_GAIN);
-        if qwen {
-            self.norm(&at("self_attn.q_norm"), head, 1.3);
-            self.norm(&at("self_attn.k_norm"), head, 1.3);
+        if self.config["kv_lora_rank"].is_null() {
+            self.attention(&at("self_attn"), hidden, heads);
+        } else {
+            self.latent_attention(&at("self_attn"), hidden, heads);
         }
 
         let inner = self.size("intermediate_size");
@@ -113,6 +107,18 @@ impl Draft {
                     self.linear(&name("w3"), inner, hidden, 1.0);
                 }
             }
+            (Seeded::DeepSeekV3 | Seeded::DeepSeekV3Fp8, 1..) => {
+                let [experts, shared, inner] =
+                    ["n_routed_experts", "n_shared_experts", "moe_intermediate_size"]
+                        .map(|key| self.size(key));
+                self.plain(&at("mlp.gate"), &[experts, hidden], 2.0);
+                let bias = at("mlp.gate.e_score_correction_bias");
+                self.floats(&bias, FileDtype::F32, &[experts], vector(&bias, experts, 1.0));
+                self.mlp(&at("mlp.shared_experts"), hidden, shared * inner);
+                for expert in 0..experts {
+                    self.mlp(&at(&format!("mlp.experts.{expert}")), hidden, inner);
+                }
+            }
             (Seeded::Qwen3Moe, 1) | (Seeded::Qwen3MoeFp8, _) => {
                 let (experts, inner) =
                     (self.size("num_experts"), self.size("moe_intermediate_size"));
@@ -125,6 +131,40 @@ impl Draft {
         }
     }
 
+    fn attention(&mut self, module: &str, hidden: usize, heads: usize) {
+        let at = |name: &str| format!("{module}.{name}");
+        let qwen = !matches!(self.kind, Seeded::Llama | Seeded::GraniteMoe | Seeded::Mixtral);
+        let head = if qwen { self.size("head_dim") } else { hidden / heads };
+        let (queries, keys) = (heads * head, self.size("num_key_value_heads") * head);
+        self.linear(&at("q_proj"), queries, hidden, 1.3);
+        self.linear(&at("k_proj"), keys, hidden, 1.3);
+        self.linear(&at("v_proj"), keys, hidden, 1.0);
+        self.linear(&at("o_proj"), hidden, queries, BLOCK_GAIN);
+        if qwen {
+            self.norm(&at("q_norm"), head, 1.3);
+            self.norm(&at("k_norm"), head, 1.3);
+        }
+    }
+
+    fn latent_attention(&mut self, module: &str, hidden: usize, heads: usize) {
+        let at = |name: &str| format!("{module}.{name}");
+        let [rank, plain, turned, value] =
+            ["kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"]
+                .map(|key| self.size(key));
+        if self.config["q_lora_rank"].is_null() {
+            self.linear(&at("q_proj"), heads * (plain + turned), hidden, 1.3);
+        } else {
+            let rank = self.size("q_lora_rank");
+            self.linear(&at("q_a_proj"), rank, hidden, 1.0);
+            self.norm(&at("q_a_layernorm"), rank, 1.0);
+            self.linear(&at("q_b_proj"), heads * (plain + turned), rank, 1.3);
+        }
+        self.linear(&at("kv_a_proj_with_mqa"), rank + turned, hidden, 1.3);
+        self.norm(&at("kv_a_layernorm"), rank, 1.0);
+        self.linear(&at("kv_b_proj"), heads * (plain + value), rank, 1.0);
+        self.linear(&at("o_proj"), hidden, heads * value, BLOCK_GAIN);
+    }
+
     fn mlp(&mut self, module: &str, hidden: usize, inner: usize) {
         self.linear(&format!("{module}.gate_proj"), inner, hidden, 1.0);
         self.linear(&format!("{module}.up_proj"), inner, hidden, 1.0);
@@ -134,7 +174,7 @@ impl Draft {
     fn linear(&mut self, module: &str, rows: usize, cols: usize, gain: f32) {
         let scale_dtype = match self.kind {
             Seeded::Qwen3Fp8 => FileDtype::BF16,
-            Seeded::Qwen3MoeFp8 => FileDtype::F32,
+            Seeded::Qwen3MoeFp8 | Seeded::DeepSeekV3Fp8 => FileDtype::F32,
             _ => return self.plain(module, &[rows, cols], gain),
         };
         let made = weight(module, Dtype::Fp8, rows, cols, gain);

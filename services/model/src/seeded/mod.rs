@@ -30,7 +30,7 @@ pub const EOS: u32 = 1;
 /// The longest sequence.
 pub const CONTEXT: usize = 4096;
 
-/// One seeded checkpoint. Every size suits the GPU.
+/// One seeded checkpoint. Every size suits the GPU, but for DeepSeek's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Seeded {
     /// Heads of 64 in groups of three, Llama 3 rotary scaling and a tied head.
@@ -47,6 +47,10 @@ pub enum Seeded {
     Qwen3MoeFp8,
     /// Heads of 64, and YaRN rotary scaling.
     Mixtral,
+    /// Latent attention with plain queries and a gain on the rotary channels, at odd sizes.
+    DeepSeekV3,
+    /// FP8 with R1's heads, compressed queries and a partial block.
+    DeepSeekV3Fp8,
 }
 
 /// What transformers computes in f32 from a checkpoint, FP8 weights being widened first.
@@ -66,7 +70,7 @@ pub struct Recorded {
 
 impl Seeded {
     /// Every checkpoint.
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 9] = [
         Self::Llama,
         Self::GraniteMoe,
         Self::Qwen3,
@@ -74,6 +78,8 @@ impl Seeded {
         Self::Qwen3Fp8,
         Self::Qwen3MoeFp8,
         Self::Mixtral,
+        Self::DeepSeekV3,
+        Self::DeepSeekV3Fp8,
     ];
 
     /// A name for its folder.
@@ -86,6 +92,8 @@ impl Seeded {
             Self::Qwen3Fp8 => "qwen3_fp8",
             Self::Qwen3MoeFp8 => "qwen3_moe_fp8",
             Self::Mixtral => "mixtral",
+            Self::DeepSeekV3 => "deepseek_v3",
+            Self::DeepSeekV3Fp8 => "deepseek_v3_fp8",
         }
     }
 
@@ -156,6 +164,31 @@ impl Seeded {
                 "num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 128,
                 "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": null,
                 "rope_scaling": { "type": "yarn", "factor": 8.0, "original_max_position_embeddings": 512 },
+            }),
+            Self::DeepSeekV3 => json!({
+                "model_type": "deepseek_v3", "num_hidden_layers": 3, "hidden_size": 96,
+                "num_attention_heads": 5, "num_key_value_heads": 5, "q_lora_rank": null,
+                "kv_lora_rank": 40, "qk_nope_head_dim": 24, "qk_rope_head_dim": 12, "v_head_dim": 20,
+                "first_k_dense_replace": 1, "intermediate_size": 256, "moe_intermediate_size": 48,
+                "n_routed_experts": 12, "n_shared_experts": 2, "num_experts_per_tok": 3,
+                "n_group": 4, "topk_group": 2, "norm_topk_prob": false, "routed_scaling_factor": 0.5,
+                "rope_scaling": {
+                    "type": "yarn", "factor": 16.0, "original_max_position_embeddings": 256,
+                    "mscale": 1.0, "mscale_all_dim": 0.5,
+                },
+            }),
+            Self::DeepSeekV3Fp8 => json!({
+                "model_type": "deepseek_v3", "num_hidden_layers": 2, "hidden_size": 128,
+                "num_attention_heads": 12, "num_key_value_heads": 12, "q_lora_rank": 128,
+                "kv_lora_rank": 256, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64,
+                "v_head_dim": 128, "first_k_dense_replace": 1, "intermediate_size": 384,
+                "moe_intermediate_size": 128, "n_routed_experts": 16, "n_shared_experts": 1,
+                "num_experts_per_tok": 4, "n_group": 4, "topk_group": 2, "norm_topk_prob": true,
+                "routed_scaling_factor": 2.5, "quantization_config": fp8,
+                "rope_scaling": {
+                    "type": "yarn", "factor": 8.0, "original_max_position_embeddings": 512,
+                    "mscale": 1.0, "mscale_all_dim": 1.0,
+                },
             }),
         };
         config["vocab_size"] = VOCAB.into();
