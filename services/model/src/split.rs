@@ -54,7 +54,9 @@ fn obstacle(whole: &Config, shard: Shard, cut: usize, fp8: bool) -> Option<Strin
     let (ranks, experts) = (shard.ranks as usize, whole.routing.map(|routing| routing.experts));
     let width = whole.latent.map_or(head_dim, |latent| latent.query_width(whole));
     let cuts_a_block = |rank| {
-        head_channels(whole, rank).iter().any(|part| part.start / head_dim * width % cut != 0)
+        head_channels(whole, rank)
+            .iter()
+            .any(|part| !(part.start / head_dim * width).is_multiple_of(cut))
     };
     Some(match (shard.parallelism, experts) {
         _ if shard.rank >= shard.ranks => format!("there is no rank {}", shard.rank),
