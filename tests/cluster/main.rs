@@ -24,6 +24,7 @@ mod partitions;
 mod plan;
 mod recovery;
 mod saturation;
+mod traces;
 
 use baton_tests::random_ids;
 use serde_json::{Value, json};

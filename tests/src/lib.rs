@@ -4,6 +4,7 @@
 //! A helper panics, naming the cause, on anything that a test has no reason to expect.
 
 mod cluster;
+mod collector;
 mod golden;
 mod grpc;
 mod http;
@@ -16,6 +17,7 @@ use std::time::{Duration, Instant};
 
 pub use baton_model::seeded::{self, Seeded};
 pub use cluster::Cluster;
+pub use collector::{Collector, Span};
 pub use golden::Golden;
 pub use grpc::generate_request;
 pub use hub::Hub;

@@ -14,13 +14,13 @@ use crate::{eventually, within};
 /// Long enough to download a real model.
 const START_PATIENCE: Duration = Duration::from_mins(30);
 
-/// The command `baton ARGUMENTS`, with none of the caller's `BATON_*` settings, on the CPU and on
-/// free ports. The executable is `BATON_BIN`, or else the one that Cargo built for the test.
+/// The command `baton ARGUMENTS`, with none of the caller's `BATON_*` or `OTEL_*` settings, on the
+/// CPU and on free ports. The executable is `BATON_BIN`, or else the one that Cargo built for the test.
 pub fn baton(arguments: &[&str]) -> Command {
     let executable = ["BATON_BIN", "CARGO_BIN_EXE_baton"].into_iter().find_map(std::env::var_os);
     let mut command = Command::new(executable.expect("outside `cargo test`, set BATON_BIN"));
     for (name, _) in std::env::vars_os() {
-        if name.as_encoded_bytes().starts_with(b"BATON_") {
+        if ["BATON_", "OTEL_"].iter().any(|start| name.to_string_lossy().starts_with(start)) {
             command.env_remove(name);
         }
     }

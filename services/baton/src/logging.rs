@@ -13,6 +13,7 @@ use tracing_subscriber::util::SubscriberInitExt;
 use tracing_subscriber::{EnvFilter, Layer, fmt};
 
 use crate::terminal::{self, AboveBars};
+use crate::traces::Traces;
 
 /// Starts the one line in which a command says why it failed.
 pub const ERROR_PREFIX: &str = "error: ";
@@ -33,8 +34,8 @@ pub struct Settings {
     pub format: Format,
 }
 
-/// Sends this process's logs to standard error.
-pub fn start(Settings { filter, format }: &Settings) -> Result<()> {
+/// Sends this process's logs to standard error, and its spans to `traces`.
+pub fn start(Settings { filter, format }: &Settings, traces: Option<&Traces>) -> Result<()> {
     let filter = EnvFilter::try_new(filter).context("--log is not a valid filter")?;
     let lines = fmt::layer().with_writer(|| AboveBars);
     let lines = match format {
@@ -49,7 +50,7 @@ pub fn start(Settings { filter, format }: &Settings) -> Result<()> {
             lines.json().flatten_event(true).with_span_list(false).with_filter(filter).boxed()
         }
     };
-    tracing_subscriber::registry().with(lines).init();
+    tracing_subscriber::registry().with(traces.map(Traces::layer)).with(lines).init();
     FORMAT.get_or_init(|| *format);
     Ok(())
 }

@@ -9,6 +9,7 @@ mod plan;
 mod source;
 mod status;
 mod terminal;
+mod traces;
 mod up;
 mod worker;
 
@@ -18,6 +19,7 @@ use anyhow::Result;
 use tokio::signal::unix::{SignalKind, signal};
 
 use cli::{Cli, Command};
+use traces::Traces;
 
 fn main() -> ExitCode {
     keep_nccl_out_of_shared_memory();
@@ -38,8 +40,14 @@ fn keep_nccl_out_of_shared_memory() {
 
 fn run(cli: Cli) -> Result<()> {
     let log = cli.logging();
-    logging::start(&log)?;
     let runtime = tokio::runtime::Runtime::new()?;
+    let traces = match cli.command {
+        Command::Up(_) | Command::Coordinator(_) => runtime.block_on(async { Traces::start() }),
+        _ => Ok(None),
+    };
+    // First, so that a failure of the exporter is told in the format that was asked for.
+    logging::start(&log, traces.as_ref().ok().and_then(Option::as_ref))?;
+    let traces = traces?;
     let result = runtime.block_on(async {
         match cli.command {
             Command::Up(options) => up::run(options, &log).await,
@@ -51,6 +59,7 @@ fn run(cli: Cli) -> Result<()> {
             Command::Bench(options) => baton_bench::run(*options, &mut std::io::stdout()).await,
         }
     });
+    traces.into_iter().for_each(Traces::finish);
     // A download may be in progress, and must not hold the exit up.
     runtime.shutdown_background();
     result

@@ -22,7 +22,7 @@ pub struct Job {
     pub prompt_logprobs: Option<u8>,
     /// Whether the caller will drop it at a deadline, until which it may wait for a restart.
     pub has_deadline: bool,
-    /// The span in which what happens to the job is logged.
+    /// The span in which what happens to the job is logged, and the parent of its stages' spans.
     pub span: tracing::Span,
 }
 

@@ -22,6 +22,9 @@ pub use handle::{Events, Handle};
 pub use job::{Event, Failure, Finish, Job, Refusal, Timing};
 pub use status::{Handoffs, LinkStatus, Progress, Serving, Status, WorkerState, WorkerStatus};
 
+/// The target of the spans that make up a request's trace.
+pub const TRACE_TARGET: &str = "baton_trace";
+
 /// What a coordinator is told. A limit left unset is the one that each worker's device prefers.
 #[derive(Clone)]
 pub struct Settings {

@@ -86,9 +86,10 @@ impl Gateway {
     /// Queues a request, or says why the cluster will not take it.
     pub async fn generate(&self, request: Valid, arrived: Instant) -> Result<Generation> {
         let (job, transcript) = Transcript::begin(self.model.clone(), request);
-        let prompt_tokens = job.prompt.len();
-        let events = self.cluster.submit(job).await.inspect_err(|why| self.metrics.refused(why))?;
-        let meter = Meter::new(self.metrics.clone(), arrived, prompt_tokens);
+        let (prompt_tokens, span) = (job.prompt.len(), job.span.clone());
+        let events = self.cluster.submit(job).await;
+        let events = events.inspect_err(|why| self.metrics.refused(why, &span))?;
+        let meter = Meter::new(self.metrics.clone(), arrived, prompt_tokens, span);
         Ok(Generation { events: Some(events), transcript, meter })
     }
 }

@@ -15,6 +15,7 @@ mod request;
 #[cfg(test)]
 mod tests;
 mod text;
+mod trace;
 mod transcript;
 
 use std::sync::Arc;

@@ -18,6 +18,7 @@ mod pulls;
 mod recovery;
 mod request;
 mod shapes;
+mod stage;
 mod strategies;
 #[cfg(test)]
 mod tests;
@@ -39,6 +40,7 @@ use pairing::Pairings;
 pub use plan::{Plan, Planner};
 use recovery::Outage;
 use request::Request;
+use stage::Stage;
 
 /// One connection of one worker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]

@@ -2,7 +2,7 @@
 
 use baton_proto::v1::cluster::{Ending, Output, output::Kind};
 
-use super::{Action, Cluster, Outside, Seat};
+use super::{Action, Cluster, Outside, Seat, Stage};
 use crate::{Failure, Finish};
 
 impl Cluster {
@@ -22,6 +22,10 @@ impl Cluster {
             (Some(Kind::Score(score)), Some(request)) => request.score(score.into(), &mut emit),
             (Some(Kind::Token(token)), Some(request)) => {
                 request.extend(token.into(), &mut emit);
+                if request.stage() == Stage::Prefill {
+                    let moves = self.handoffs.contains_key(&id);
+                    request.enter(if moves { Stage::Transfer } else { Stage::Generation });
+                }
                 if request.prefilled(*now) {
                     timings.push((id, request.timing));
                 }

@@ -5,7 +5,7 @@
 
 use baton_proto::v1::cluster::{Offered, Pull, Pulled, Resume, order};
 
-use super::{Cluster, RequestId, Seat};
+use super::{Cluster, RequestId, Seat, Stage};
 
 impl Cluster {
     pub(super) fn holders(&self, seat: Seat) -> Vec<Seat> {
@@ -99,6 +99,7 @@ impl Cluster {
         let took = request.lap(self.outside.now);
         request.timing.transfer += took;
         request.seat = Some(target.seat);
+        request.enter(Stage::Generation);
         self.outside.timings.push((id, request.timing));
         self.handoff_counts.done += 1;
     }
@@ -113,6 +114,7 @@ impl Cluster {
         tracing::info!(parent: request.span(), request = id, "computing a prompt again");
         self.handoff_counts.recomputes += 1;
         (request.seat, request.stays_local) = (target, true);
+        request.enter(Stage::Queue);
         match target {
             Some(seat) => {
                 let submit = request.submit(id, false);

@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use super::{Cluster, Failure, GroupId, RequestId};
+use super::{Cluster, Failure, GroupId, RequestId, Stage};
 
 /// A time in which the cluster can hold less than it could before a loss.
 #[derive(Clone, Copy)]
@@ -34,6 +34,7 @@ impl Cluster {
                 Ok(()) if request.cancelled => ended.push((id, None)),
                 Ok(()) => {
                     tracing::info!(parent: request.span(), request = id, "replaying a request");
+                    request.enter(Stage::Queue);
                     self.replays += 1;
                     self.queue.insert(id);
                 }

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use baton_model::Picked;
 use baton_proto::v1::cluster::Submit;
+use tracing::Span;
 
-use super::{RequestId, Seat};
+use super::{RequestId, Seat, Stage};
 use crate::{Event, Failure, Job, Refusal, Timing};
 
 /// Losses of its group in a row after which a request is given up.
@@ -35,6 +36,7 @@ pub struct Request {
     prefilled: bool,
     /// Losses of its group in a row, and its count of tokens at the last.
     losses: (u32, usize),
+    stage: (Stage, Span),
 }
 
 impl Request {
@@ -48,6 +50,7 @@ impl Request {
         }
         let length = job.max_tokens.map_or(context, |output| prompt as u32 + output);
         Ok(Self {
+            stage: (Stage::Queue, Stage::Queue.span(&job.span)),
             job,
             length,
             started: false,
@@ -63,8 +66,18 @@ impl Request {
         })
     }
 
-    pub fn span(&self) -> &tracing::Span {
+    pub fn span(&self) -> &Span {
         &self.job.span
+    }
+
+    pub fn stage(&self) -> Stage {
+        self.stage.0
+    }
+
+    /// Ends the span of its stage, and then starts that of the next.
+    pub fn enter(&mut self, stage: Stage) {
+        self.stage = (stage, Span::none());
+        self.stage.1 = stage.span(&self.job.span);
     }
 
     /// The prompt and what has been emitted.
@@ -129,6 +142,9 @@ impl Request {
     }
 
     pub fn start(&mut self, cached_tokens: u32, now: Duration, emit: &mut impl FnMut(Event)) {
+        if self.stage() == Stage::Queue {
+            self.enter(Stage::Prefill);
+        }
         if !std::mem::replace(&mut self.started, true) {
             self.timing.queue = self.lap(now);
             emit(Event::Started { cached_tokens });

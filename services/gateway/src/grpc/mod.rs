@@ -17,6 +17,7 @@ use tonic::transport::server::TcpIncoming;
 use tonic::{Request, Response, Status};
 use tonic_health::ServingStatus;
 use tonic_health::server::HealthReporter;
+use tracing::Instrument;
 
 use crate::MAX_REQUEST_BYTES;
 use crate::error::StartError;
@@ -74,10 +75,11 @@ impl Inference for Service {
         call: Request<v1::GenerateRequest>,
     ) -> Result<Response<Self::GenerateStream>, Status> {
         let (arrived, deadline) = (Instant::now(), deadline::of(call.metadata()));
+        let span = crate::trace::request("grpc", call.metadata().as_ref());
         let request = call.into_inner();
         let bytes = request.encoded_len();
-        let mut request =
-            self.0.compute(bytes, |model| convert::request(request)?.validate(model)).await?;
+        let validated = self.0.compute(bytes, |model| convert::request(request)?.validate(model));
+        let mut request = validated.instrument(span).await?;
         request.job.has_deadline = deadline.is_some();
         let model = self.0.model.clone();
         let generation = self.0.generate(request, arrived).await?;

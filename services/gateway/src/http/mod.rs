@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::body::{Body, HttpBody};
-use axum::extract::{Path, State};
+use axum::extract::{Path, Request, State};
 use axum::http::{Method, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
@@ -24,6 +24,7 @@ use baton_coordinator::{Refusal, Status};
 use futures::{StreamExt, TryStreamExt};
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
+use tracing::Instrument;
 
 use self::body::Route;
 use self::reply::Writer;
@@ -41,8 +42,8 @@ type Shared = State<Arc<Gateway>>;
 
 pub async fn serve(gateway: Arc<Gateway>, listener: TcpListener) -> Result<(), StartError> {
     let routes = Router::new()
-        .route("/v1/completions", post(|gateway, body| complete(gateway, Route::Completions, body)))
-        .route("/v1/chat/completions", post(|gateway, body| complete(gateway, Route::Chat, body)))
+        .route("/v1/completions", post(|gateway, call| traced(gateway, Route::Completions, call)))
+        .route("/v1/chat/completions", post(|gateway, call| traced(gateway, Route::Chat, call)))
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(model))
         .route("/v1/cluster", get(cluster))
@@ -59,6 +60,11 @@ pub async fn serve(gateway: Arc<Gateway>, listener: TcpListener) -> Result<(), S
     // This fails only on a connection that has already closed.
     let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
     axum::serve(listener, routes).await.map_err(|error| StartError::listener("HTTP", error))
+}
+
+async fn traced(gateway: Shared, route: Route, call: Request) -> Result<Response> {
+    let span = crate::trace::request("http", call.headers());
+    complete(gateway, route, call.into_body()).instrument(span).await
 }
 
 async fn complete(State(gateway): Shared, route: Route, body: Body) -> Result<Response> {

@@ -1,4 +1,4 @@
-//! What the gateway counts of replies: tokens, latencies and endings.
+//! What the gateway counts of replies: tokens, latencies and endings. A request's span gets the same.
 //!
 //! A token costs a look at the clock and a few atomic additions, with no lock and no allocation.
 //! Labels are looked up only when a request ends.
@@ -9,6 +9,7 @@ use std::time::Instant;
 use baton_coordinator::{Event, Refusal, Timing};
 use prometheus::proto::MetricFamily;
 use prometheus::{Histogram, HistogramOpts, IntCounter, IntCounterVec, Opts};
+use tracing::Span;
 
 use super::Sheet;
 use crate::delta::Finish;
@@ -74,12 +75,13 @@ impl Requests {
         }
     }
 
-    pub fn refused(&self, refusal: &Refusal) {
+    pub fn refused(&self, refusal: &Refusal, span: &Span) {
         let reason = match refusal {
             Refusal::NotReady => "unavailable",
             Refusal::QueueFull { .. } => "queue_full",
             Refusal::TooLong { .. } | Refusal::EmptyPrompt => "invalid",
         };
+        span.record("outcome", reason).record("otel.status_code", "error");
         self.refusals.with_label_values(&[reason]).inc();
     }
 
@@ -92,14 +94,18 @@ impl Requests {
 pub struct Meter {
     all: Arc<Requests>,
     arrived: Instant,
+    span: Span,
     prompt_tokens: u64,
+    output_tokens: i64,
     last_token: Option<Instant>,
     ended: bool,
 }
 
 impl Meter {
-    pub fn new(all: Arc<Requests>, arrived: Instant, prompt_tokens: usize) -> Self {
-        Self { all, arrived, prompt_tokens: prompt_tokens as u64, last_token: None, ended: false }
+    pub fn new(all: Arc<Requests>, arrived: Instant, prompt_tokens: usize, span: Span) -> Self {
+        span.record("gen_ai.usage.input_tokens", prompt_tokens as i64);
+        let prompt_tokens = prompt_tokens as u64;
+        Self { all, arrived, span, prompt_tokens, output_tokens: 0, last_token: None, ended: false }
     }
 
     pub fn see(&mut self, event: &Event) {
@@ -113,6 +119,7 @@ impl Meter {
             Event::Token(_) => {
                 let now = Instant::now();
                 all.generation_tokens.inc();
+                self.output_tokens += 1;
                 match self.last_token.replace(now) {
                     None => all.first_token.observe((now - self.arrived).as_secs_f64()),
                     Some(last) => all.between_tokens.observe((now - last).as_secs_f64()),
@@ -124,7 +131,10 @@ impl Meter {
 
     /// With no finish, the request failed.
     pub fn end(&mut self, finish: Option<Finish>, timing: Timing) {
-        let Some(finish) = finish else { return self.count("error") };
+        let Some(finish) = finish else {
+            self.span.record("otel.status_code", "error");
+            return self.count("error");
+        };
         self.all.end_to_end.observe(self.arrived.elapsed().as_secs_f64());
         self.all.queue.observe(timing.queue.as_secs_f64());
         self.all.prefill.observe(timing.prefill.as_secs_f64());
@@ -136,6 +146,9 @@ impl Meter {
 
     fn count(&mut self, reason: &str) {
         if !std::mem::replace(&mut self.ended, true) {
+            self.span
+                .record("outcome", reason)
+                .record("gen_ai.usage.output_tokens", self.output_tokens);
             self.all.endings.with_label_values(&[reason]).inc();
         }
     }
@@ -143,6 +156,8 @@ impl Meter {
 
 impl Drop for Meter {
     fn drop(&mut self) {
-        self.count("abort");
+        // An exported span ends when it was last left.
+        let span = self.span.clone();
+        span.in_scope(|| self.count("abort"));
     }
 }
