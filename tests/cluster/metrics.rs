@@ -115,6 +115,16 @@ fn replays_failures_and_preemptions_are_counted() {
 }
 
 #[test]
+fn a_tensor_parallel_group_counts_each_preemption_once() {
+    let folder = Folder::of(Seeded::GraniteMoe);
+    let cluster = Cluster::up(folder.path(), &["--cache-tokens=512", "--tensor-parallel=2"]);
+    cluster.ask_together(Via::Grpc, &[1, 2, 3, 4].map(|seed| greedy(seed, 20, 200)));
+    let preemptions = cluster.each("preemptions")[0];
+    assert!(preemptions > 0);
+    Metrics::of(&cluster).has(&[("num_preemptions_total", preemptions)]);
+}
+
+#[test]
 fn transfers_are_those_of_the_cluster_status() {
     let folder = Folder::of(Seeded::Llama);
     let cluster = after_a_hand_off(&folder);

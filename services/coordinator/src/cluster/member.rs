@@ -74,7 +74,6 @@ impl Member {
         self.releases = step.releases;
         self.status.free_pages = step.free_pages;
         self.status.free_rows = step.free_rows;
-        self.status.preemptions = step.preemptions;
     }
 
     /// Forgets its requests, which its group can no longer run.

@@ -159,6 +159,9 @@ impl Cluster {
             group.warmup.interruptions = 0;
         }
         let rank = seat.rank as usize;
+        if let Some(member) = &mut group.ranks[rank] {
+            member.status.preemptions = step.preemptions;
+        }
         let alike = match group.layout.parallelism {
             Parallelism::Data => &mut group.ranks[rank..=rank],
             Parallelism::Tensor => &mut group.ranks[..],
