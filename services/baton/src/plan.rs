@@ -18,12 +18,12 @@ pub fn run(options: &cli::Plan) -> Result<()> {
     let (mut weights, mut ranks) = (0, Vec::new());
     for shard in (0..layout.ranks).map(|rank| layout.shard(rank)) {
         let bytes = weight_bytes(&folder, shard)?;
+        let estimate = Estimate::new(&Config::read_shard(&folder, shard)?, bytes, gpu_bytes)?;
         let (needed, size) = (gib(bytes), gib(gpu_bytes));
         ensure!(
             bytes < gpu_bytes,
             "a rank's weights take {needed} of a GPU's {size}; use more ranks"
         );
-        let estimate = Estimate::new(&Config::read_shard(&folder, shard)?, bytes, gpu_bytes)?;
         ranks.push(estimate.with_fp8_cache(options.kv_cache == KvCache::Fp8));
         weights = weights.max(bytes);
     }

@@ -138,6 +138,13 @@ fn deepseeks_own_variants_are_refused_by_name() {
         (json!({ "moe_layer_freq": 2 }), "moe_layer_freq"),
         (json!({ "rope_interleave": false }), "rope_interleave"),
         (json!({ "qk_rope_head_dim": 7 }), "`qk_rope_head_dim` is 7"),
+        (json!({ "n_shared_experts": 1 << 24 }), "n_shared_experts"),
+        (json!({ "rope_theta": 1 }), "yarn needs more than 1"),
+        (json!({ "rope_scaling": { "type": "yarn", "factor": 1e-44 } }), "not finite"),
+        (
+            json!({ "rope_scaling": { "type": "yarn", "factor": 4, "mscale_all_dim": 1e30 } }),
+            "not finite",
+        ),
         (json!({ "n_group": 5 }), "`n_group` is 5"),
         (json!({ "n_group": 12 }), "`n_group` is 12"),
         (json!({ "topk_group": 5 }), "`topk_group` is 5, not between 1 and 4"),

@@ -4,7 +4,7 @@
 use super::blocks::PROJECTIONS;
 use super::rotary::Rotary;
 use super::{Architecture, Blocks, keys};
-use crate::checkpoint::settings::{Settings, invalid};
+use crate::checkpoint::settings::{MAX_SIZE, Settings, invalid};
 use crate::network::{FeedForward, Layer, MappedLayer};
 use crate::{Config, ExpertGroups, Latent, Result, Routing};
 
@@ -40,6 +40,9 @@ fn config(settings: &Settings) -> Result<Config> {
         let normalize = settings.get("norm_topk_prob")?.unwrap_or(true);
         let routing = keys::routing(settings, "moe_intermediate_size", normalize)?;
         config.shared_inner = routing.inner * settings.size_or("n_shared_experts", 1)?;
+        if config.shared_inner > MAX_SIZE {
+            return Err(invalid("n_shared_experts", format!("gives over {MAX_SIZE} channels")));
+        }
         (config.routing, config.expert_groups) = (Some(routing), Some(groups(settings, routing)?));
     }
     Ok(config)

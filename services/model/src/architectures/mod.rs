@@ -96,7 +96,10 @@ impl Architecture {
         let head = stored.transpose()?;
         let head = head.filter(|head| !tied || head.values.bytes != embedding.values.bytes);
 
-        let predicting: usize = settings.get("num_nextn_predict_layers")?.unwrap_or(0);
+        let predicting: usize = settings
+            .get("num_nextn_predict_layers")?
+            .or(settings.get("num_mtp_layers")?)
+            .unwrap_or(0);
         reader.finish(layers.len()..layers.len().saturating_add(predicting))?;
         Ok(Network { embedding: vec![embedding], layers, norm, head: head.map(|head| vec![head]) })
     }

@@ -38,7 +38,7 @@ impl Rotary {
         let original = settings.size_or(ORIGINAL, rope.size_or(ORIGINAL, plain.context)?)? as f32;
 
         let kind: Option<String> = rope.get("rope_type")?.or(rope.get("type")?);
-        match kind.as_deref() {
+        let rotary = match kind.as_deref() {
             None | Some("default") => Ok(plain),
             Some("llama3") => plain.llama3(&rope, original),
             Some("yarn") => plain.yarn(&rope, original, theta),
@@ -46,7 +46,15 @@ impl Rotary {
                 "rope_type",
                 format!("is \"{other}\"; default, llama3 and yarn are supported"),
             )),
+        }?;
+        let angles = rotary.frequencies.iter().map(|frequency| frequency * rotary.context as f32);
+        if !angles
+            .chain([rotary.gain, rotary.latent_gain].map(|gain| gain * gain))
+            .all(f32::is_finite)
+        {
+            return Err(invalid("rope_theta", "or its scaling gives numbers that are not finite"));
         }
+        Ok(rotary)
     }
 
     /// Blends by how often a pair turned over the original context.
@@ -63,6 +71,9 @@ impl Rotary {
     /// Blends by a pair's index, and sharpens attention to make up for the longer context.
     fn yarn(self, rope: &Settings, original: f32, theta: f32) -> Result<Self> {
         let factor = rope.positive("factor", Some(self.context as f32 / original))?;
+        if theta <= 1.0 {
+            return Err(invalid("rope_theta", format!("is {theta}, but yarn needs more than 1")));
+        }
         let pairs = self.frequencies.len() as f32;
         let pair_that_turns = |key, default| -> Result<f32> {
             Ok(pairs * (original / TAU / rope.positive(key, Some(default))?).log(theta))
