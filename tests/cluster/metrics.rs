@@ -119,7 +119,7 @@ fn a_tensor_parallel_group_counts_each_preemption_once() {
     let folder = Folder::of(Seeded::GraniteMoe);
     let cluster = Cluster::up(folder.path(), &["--cache-tokens=512", "--tensor-parallel=2"]);
     cluster.ask_together(Via::Grpc, &[1, 2, 3, 4].map(|seed| greedy(seed, 20, 200)));
-    let preemptions = cluster.each("preemptions")[0];
+    let preemptions = cluster.each_of("both", "preemptions")[0];
     assert!(preemptions > 0);
     Metrics::of(&cluster).has(&[("num_preemptions_total", preemptions)]);
 }
