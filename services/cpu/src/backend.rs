@@ -12,6 +12,7 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 use crate::cache::{Cache, PAGE_TOKENS};
 use crate::machine::Machine;
 use crate::pass::{Group, Pass};
+use crate::routes::Groups;
 use crate::sockets::Sockets;
 use crate::workspace::Workspace;
 
@@ -73,6 +74,19 @@ impl Cpu {
         std::hint::black_box(bytes.iter().step_by(SMALLEST_PAGE).fold(0, |all, byte| all ^ byte));
         self.weight_bytes += bytes.len() as u64;
         Ok(())
+    }
+
+    fn queue_route(
+        &mut self,
+        groups: Option<Groups>,
+        norm: &Vector,
+        router: &Matrix,
+    ) -> Result<()> {
+        let dense = || Error::Step("a model without experts cannot route".into());
+        let routing = self.config.routing.ok_or_else(dense)?;
+        self.routed = Some((routing, norm.clone()));
+        let (norm, router) = (norm.clone(), router.clone());
+        self.queue(move |pass| pass.route(routing, groups.as_ref(), &norm, &router))
     }
 
     fn queue(&mut self, operation: impl FnOnce(&mut Pass) + Send + 'static) -> Result<()> {
@@ -243,19 +257,13 @@ impl Backend for Cpu {
     }
 
     fn route(&mut self, norm: &Vector, router: &Self::Matrix) -> Result<()> {
-        let dense = || Error::Step("a model without experts cannot route".into());
-        let routing = self.config.routing.ok_or_else(dense)?;
-        self.routed = Some((routing, norm.clone()));
-        let (norm, router) = (norm.clone(), router.clone());
-        self.queue(move |pass| pass.route(routing, &norm, &router))
+        self.queue_route(None, norm, router)
     }
 
     fn route_in_groups(&mut self, norm: &Vector, router: &Matrix, bias: &Vector) -> Result<()> {
         let plain = || Error::Step("this model has no groups of experts".into());
-        let how = self.config.routing.zip(self.config.expert_groups).ok_or_else(plain)?;
-        self.routed = Some((how.0, norm.clone()));
-        let (norm, router, bias) = (norm.clone(), router.clone(), bias.clone());
-        self.queue(move |pass| pass.route_in_groups(how, &norm, &router, &bias))
+        let groups = self.config.expert_groups.ok_or_else(plain)?;
+        self.queue_route(Some((groups, bias.clone())), norm, router)
     }
 
     fn share(&mut self, norm: &Vector, expert: &Self::Mlps) -> Result<()> {

@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 
-use baton_model::{ExpertGroups, MlpWeights, Parallelism, Result, Routing, Weight};
+use baton_model::{MlpWeights, Parallelism, Result, Routing, Weight};
 
 use crate::kernels::math;
 use crate::kernels::multiply::BLOCK_ROWS;
 use crate::pass::{Group, Pass, add_rows};
+use crate::routes::Groups;
 
 impl Pass {
     pub fn add_dense(&mut self, norm: &[f32], mlp: &[MlpWeights], group: Group) -> Result<()> {
@@ -14,22 +15,16 @@ impl Pass {
         self.add_own(0..1, norm, mlp, group)
     }
 
-    pub fn route(&mut self, routing: Routing, norm: &[f32], router: &[Weight]) {
-        self.project(norm, router);
-        let logits = |token, row: &mut [f32]| self.products.copy_row(token, row);
-        self.routes.choose(routing, self.batch.tokens.len(), logits);
-    }
-
-    pub fn route_in_groups(
+    pub fn route(
         &mut self,
-        how: (Routing, ExpertGroups),
+        routing: Routing,
+        groups: Option<&Groups>,
         norm: &[f32],
         router: &[Weight],
-        bias: &[f32],
     ) {
         self.project(norm, router);
         let logits = |token, row: &mut [f32]| self.products.copy_row(token, row);
-        self.routes.choose_in_groups(how, bias, self.batch.tokens.len(), logits);
+        self.routes.choose(routing, groups, self.batch.tokens.len(), logits);
     }
 
     /// Holds the shared expert's output for [`add_shared`](Self::add_shared).

@@ -6,8 +6,12 @@ use std::ops::Range;
 
 use baton_model::{ExpertGroups, Routing};
 
+use crate::backend::Vector;
 use crate::kernels::math;
 use crate::sampler::largest;
+
+/// How a layer routes in groups, and its router's bias.
+pub type Groups = (ExpertGroups, Vector);
 
 /// One token's choice of one expert.
 #[derive(Clone, Copy)]
@@ -28,53 +32,24 @@ pub struct Routes {
 
 impl Routes {
     /// Routes `tokens` tokens, for each of which `logits` writes the router's output.
-    pub fn choose(&mut self, routing: Routing, tokens: usize, logits: impl Fn(usize, &mut [f32])) {
-        self.slots_per_token = routing.top_k;
-        self.slots.clear();
-        let mut row = vec![0.0; routing.experts];
-        for token in 0..tokens {
-            logits(token, &mut row);
-            let best = largest(&row, routing.top_k);
-            let all = math::exponentiate(&mut row, 1.0);
-            let kept = best.iter().map(|&(expert, _)| row[expert as usize]).sum();
-            self.slots.extend(best.iter().map(|&(expert, _)| {
-                let weight = row[expert as usize] / if routing.normalize { kept } else { all };
-                Slot { expert: expert as usize, weight, visit: None }
-            }));
-        }
-    }
-
-    /// The same by sigmoids, from the best groups.
-    pub fn choose_in_groups(
+    pub fn choose(
         &mut self,
-        (routing, groups): (Routing, ExpertGroups),
-        bias: &[f32],
+        routing: Routing,
+        groups: Option<&Groups>,
         tokens: usize,
         logits: impl Fn(usize, &mut [f32]),
     ) {
         self.slots_per_token = routing.top_k;
         self.slots.clear();
-        let (mut row, size) = (vec![0.0; routing.experts], routing.experts / groups.count);
+        let mut row = vec![0.0; routing.experts];
         for token in 0..tokens {
             logits(token, &mut row);
-            row.iter_mut().for_each(|x| *x = (1.0 + (-*x).exp()).recip());
-            let mut scores: Vec<_> = row.iter().zip(bias).map(|(own, bias)| own + bias).collect();
-            let best_two = |group| largest(group, 2).iter().map(|&(_, score)| score).sum();
-            let kept = largest(&Vec::from_iter(scores.chunks(size).map(best_two)), groups.kept);
-            for (index, group) in (0..).zip(scores.chunks_mut(size)) {
-                if kept.iter().all(|&(other, _)| other != index) {
-                    group.fill(f32::NEG_INFINITY);
-                }
-            }
-            let best =
-                largest(&scores, routing.top_k).into_iter().map(|(expert, _)| expert as usize);
-            let total: f32 = best.clone().map(|expert| row[expert]).sum();
-            let scale = groups.scale / if routing.normalize { total + 1e-20 } else { 1.0 };
-            self.slots.extend(best.map(|expert| Slot {
-                expert,
-                weight: row[expert] * scale,
-                visit: None,
-            }));
+            let picks = match groups {
+                Some(groups) => pick_in_groups(routing, groups, &mut row),
+                None => pick_by_softmax(routing, &mut row),
+            };
+            let slot = |(expert, weight)| Slot { expert: expert as usize, weight, visit: None };
+            self.slots.extend(picks.into_iter().map(slot));
         }
     }
 
@@ -101,6 +76,33 @@ impl Routes {
             }
         }
     }
+}
+
+/// A token's experts and their weights, best first. Its logits are overwritten.
+fn pick_by_softmax(routing: Routing, row: &mut [f32]) -> Vec<(u32, f32)> {
+    let best = largest(row, routing.top_k);
+    let all = math::exponentiate(row, 1.0);
+    let kept = best.iter().map(|&(expert, _)| row[expert as usize]).sum();
+    let total = if routing.normalize { kept } else { all };
+    best.into_iter().map(|(expert, _)| (expert, row[expert as usize] / total)).collect()
+}
+
+/// The same by sigmoids, from the best groups.
+fn pick_in_groups(routing: Routing, (groups, bias): &Groups, row: &mut [f32]) -> Vec<(u32, f32)> {
+    let size = routing.experts / groups.count;
+    row.iter_mut().for_each(|x| *x = (1.0 + (-*x).exp()).recip());
+    let mut scores: Vec<_> = row.iter().zip(bias.iter()).map(|(own, bias)| own + bias).collect();
+    let best_two = |group| largest(group, 2).iter().map(|&(_, score)| score).sum();
+    let kept = largest(&Vec::from_iter(scores.chunks(size).map(best_two)), groups.kept);
+    for (index, group) in (0..).zip(scores.chunks_mut(size)) {
+        if kept.iter().all(|&(other, _)| other != index) {
+            group.fill(f32::NEG_INFINITY);
+        }
+    }
+    let best = largest(&scores, routing.top_k);
+    let total: f32 = best.iter().map(|&(expert, _)| row[expert as usize]).sum();
+    let scale = groups.scale / if routing.normalize { total + 1e-20 } else { 1.0 };
+    best.into_iter().map(|(expert, _)| (expert, row[expert as usize] * scale)).collect()
 }
 
 /// One input row's visit to one of this rank's experts.

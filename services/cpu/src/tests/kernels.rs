@@ -122,7 +122,7 @@ fn routing_breaks_ties_downwards_and_gives_nan_distinct_experts() {
     let rows = [[0.0, 2.0, 1.0, 2.0, 1.0], [f32::NAN; 5]];
     let mut routes = Routes::default();
     let routing = Routing { experts: 5, top_k: 3, inner: 0, normalize: true };
-    routes.choose(routing, 2, |token, row| row.copy_from_slice(&rows[token]));
+    routes.choose(routing, None, 2, |token, row| row.copy_from_slice(&rows[token]));
     let mut experts: Vec<usize> = routes.slots.iter().map(|slot| slot.expert).collect();
     experts[3..].sort_unstable();
     assert_eq!(experts, [1, 3, 2, 0, 1, 2]);
