@@ -18,19 +18,17 @@ use axum::extract::{Path, Request, State};
 use axum::http::{Method, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use axum::serve::ListenerExt;
 use axum::{Json, Router};
-use baton_coordinator::{Refusal, Status};
+use baton_coordinator::Status;
 use futures::{StreamExt, TryStreamExt};
 use serde_json::{Value, json};
-use tokio::net::TcpListener;
 use tracing::Instrument;
 
 use self::body::Route;
 use self::reply::Writer;
 use crate::MAX_REQUEST_BYTES;
 use crate::delta::Delta;
-use crate::error::{Error, Result, StartError};
+use crate::error::{Error, Result};
 use crate::gateway::Gateway;
 
 /// How long the rest of a refused body is read, for clients that send all before they listen.
@@ -40,15 +38,14 @@ const SCORE_BYTES: usize = 32;
 
 type Shared = State<Arc<Gateway>>;
 
-pub async fn serve(gateway: Arc<Gateway>, listener: TcpListener) -> Result<(), StartError> {
-    let routes = Router::new()
+pub fn routes(gateway: Arc<Gateway>) -> Router {
+    Router::new()
         .route("/v1/completions", post(|gateway, call| traced(gateway, Route::Completions, call)))
         .route("/v1/chat/completions", post(|gateway, call| traced(gateway, Route::Chat, call)))
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(model))
         .route("/v1/cluster", get(cluster))
         .route("/metrics", get(metrics))
-        .route("/health", get(health))
         .fallback(async |uri: Uri| {
             error::no_route(StatusCode::NOT_FOUND, &format!("there is no route {}", uri.path()))
         })
@@ -56,10 +53,7 @@ pub async fn serve(gateway: Arc<Gateway>, listener: TcpListener) -> Result<(), S
             let message = format!("{} does not take {method}", uri.path());
             error::no_route(StatusCode::METHOD_NOT_ALLOWED, &message)
         })
-        .with_state(gateway);
-    // This fails only on a connection that has already closed.
-    let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
-    axum::serve(listener, routes).await.map_err(|error| StartError::listener("HTTP", error))
+        .with_state(gateway)
 }
 
 async fn traced(gateway: Shared, route: Route, call: Request) -> Result<Response> {
@@ -134,9 +128,4 @@ async fn metrics(State(gateway): Shared) -> impl IntoResponse {
     let status = gateway.cluster.status().borrow().clone();
     let text = crate::metrics::render(&gateway.metrics, &status);
     ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text)
-}
-
-async fn health(State(gateway): Shared) -> Result<Json<Value>> {
-    gateway.context().ok_or(Refusal::NotReady)?;
-    Ok(Json(json!({ "status": "ready" })))
 }
