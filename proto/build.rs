@@ -10,6 +10,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     files.sort();
     let definitions = protox::compile(&files, ["."])?;
     let builder = tonic_prost_build::configure().bytes(".baton.v1.cluster.Piece");
+    let builder = builder.boxed(".baton.v1.cluster.Submit.rules");
     builder.include_file("packages.rs").compile_fds(definitions)?;
 
     let public = files.iter().filter(|file| file.ends_with("inference.proto"));

@@ -36,11 +36,18 @@ impl Bench {
             .collect();
         let reads =
             vec![Read { offset: tokens - 1, pick: Pick::Sample(Sampling::GREEDY), logprobs: None }];
-        Chunk { row: Row(row), cached, input: Input::Tokens(ids), new_pages, reads }
+        Chunk {
+            row: Row(row),
+            cached,
+            input: Input::Tokens(ids),
+            new_pages,
+            reads,
+            snapshots: Default::default(),
+        }
     }
 
     fn run(&mut self, chunks: Vec<Chunk>) -> baton_model::Result<()> {
-        self.engine.launch(&Step { chunks, group_tokens: 0 })?;
+        self.engine.launch(&Step { chunks, group_tokens: 0, steered: false })?;
         self.engine.finish().map(drop)
     }
 

@@ -264,17 +264,9 @@ impl Backend for Cuda {
         self.program.add_dense(*norm, mlp, self.connection.as_mut().map(|to| &mut to.link))
     }
 
-    fn route(&mut self, norm: &u64, router: &Matrix) -> Result<()> {
+    fn route(&mut self, norm: &u64, router: &Matrix, _: Option<&u64>) -> Result<()> {
         self.routing = Some((*norm, *router));
         Ok(())
-    }
-
-    fn route_in_groups(&mut self, _: &u64, _: &Matrix, _: &u64) -> Result<()> {
-        Err(no_deepseek_kernels())
-    }
-
-    fn share(&mut self, _: &u64, _: &Mlps) -> Result<()> {
-        Err(no_deepseek_kernels())
     }
 
     fn add_experts(&mut self, experts: &Mlps) -> Result<()> {

@@ -57,12 +57,14 @@ impl Estimate {
             context,
             step_tokens,
             step_reads: 1024,
+            snapshots: 0,
         };
         let bytes = |pages| self.plan(&Limits { pages, ..preferred }).iter().sum::<usize>() as u64;
         Profile {
             device: self.device.clone(),
             page_tokens: PAGE_TOKENS,
             page_bytes: bytes(1) - bytes(0),
+            state_bytes: 0,
             memory: self.memory.saturating_sub(GROWTH_BYTES),
             preferred,
             mixed_step_tokens: 3100,

@@ -21,9 +21,9 @@ macro_rules! twins {
     };
 }
 
-twins!(Limits: rows, pages, context, step_tokens, step_reads);
+twins!(Limits: rows, pages, context, step_tokens, step_reads, snapshots);
 twins!(Shape: sequences, tokens);
-twins!(Sampling: temperature, top_k, top_p, seed);
+twins!(Sampling: temperature, top_k, top_p, min_p, seed);
 
 impl From<model::Picked> for cluster::Picked {
     fn from(picked: model::Picked) -> Self {
@@ -45,6 +45,7 @@ impl From<model::Profile> for cluster::Profile {
             device: profile.device,
             page_tokens: profile.page_tokens,
             page_bytes: profile.page_bytes,
+            state_bytes: profile.state_bytes,
             memory: profile.memory,
             preferred: Some(profile.preferred.into()),
             strategies: profile.strategies.iter().map(ToString::to_string).collect(),
@@ -82,7 +83,17 @@ impl From<&model::Chunk> for cluster::Chunk {
         };
         let new_pages = chunk.new_pages.iter().map(|page| page.0).collect();
         let reads = chunk.reads.iter().map(|&read| read.into()).collect();
-        Self { row: chunk.row.0, cached: chunk.cached, tokens, new_pages, reads }
+        let model::Snapshots { restore, save } = chunk.snapshots;
+        Self {
+            row: chunk.row.0,
+            cached: chunk.cached,
+            tokens,
+            new_pages,
+            reads,
+            restore: restore.map(|snapshot| snapshot.0),
+            save: save.map(|save| save.to.0),
+            saved_tokens: save.map_or(0, |save| save.tokens),
+        }
     }
 }
 
@@ -94,7 +105,19 @@ impl From<cluster::Chunk> for model::Chunk {
         };
         let new_pages = chunk.new_pages.into_iter().map(model::Page).collect();
         let reads = chunk.reads.into_iter().map(Into::into).collect();
-        Self { row: model::Row(chunk.row), cached: chunk.cached, input, new_pages, reads }
+        let save = |to| model::Save { tokens: chunk.saved_tokens, to: model::Snapshot(to) };
+        let snapshots = model::Snapshots {
+            restore: chunk.restore.map(model::Snapshot),
+            save: chunk.save.map(save),
+        };
+        Self {
+            row: model::Row(chunk.row),
+            cached: chunk.cached,
+            input,
+            new_pages,
+            reads,
+            snapshots,
+        }
     }
 }
 
@@ -113,5 +136,67 @@ impl From<cluster::Read> for model::Read {
         let sample = |sampling: cluster::Sampling| model::Pick::Sample(sampling.into());
         let pick = read.sampling.map_or(model::Pick::Given(read.given), sample);
         Self { offset: read.offset, pick, logprobs: read.logprobs.map(|count| count as u8) }
+    }
+}
+
+impl From<model::Rules> for cluster::Rules {
+    fn from(rules: model::Rules) -> Self {
+        let model::Rules {
+            presence_penalty,
+            frequency_penalty,
+            repetition_penalty,
+            min_tokens,
+            ..
+        } = rules;
+        let (biased_tokens, biases) = rules.logit_bias.into_iter().unzip();
+        let grammar = rules.grammar.as_deref().map(Into::into);
+        Self {
+            presence_penalty,
+            frequency_penalty,
+            repetition_penalty,
+            biased_tokens,
+            biases,
+            min_tokens,
+            grammar,
+        }
+    }
+}
+
+impl From<cluster::Rules> for model::Rules {
+    fn from(rules: cluster::Rules) -> Self {
+        let cluster::Rules {
+            presence_penalty,
+            frequency_penalty,
+            repetition_penalty,
+            min_tokens,
+            ..
+        } = rules;
+        let logit_bias = rules.biased_tokens.into_iter().zip(rules.biases).collect();
+        let grammar = rules.grammar.map(Into::into);
+        Self {
+            presence_penalty,
+            frequency_penalty,
+            repetition_penalty,
+            logit_bias,
+            min_tokens,
+            grammar,
+        }
+    }
+}
+
+impl From<&model::Steering> for cluster::Steering {
+    fn from(steering: &model::Steering) -> Self {
+        let model::Steering { read, repeated, repetition, offsets, allowed } = steering.clone();
+        let (offset_tokens, offsets) = offsets.into_iter().unzip();
+        Self { read, repeated, repetition, offset_tokens, offsets, allowed }
+    }
+}
+
+impl From<cluster::Steering> for model::Steering {
+    fn from(steering: cluster::Steering) -> Self {
+        let cluster::Steering { read, repeated, repetition, offset_tokens, offsets, allowed } =
+            steering;
+        let offsets = offset_tokens.into_iter().zip(offsets).collect();
+        Self { read, repeated, repetition, offsets, allowed }
     }
 }

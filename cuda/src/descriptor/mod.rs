@@ -300,8 +300,14 @@ mod tests {
     fn attention_is_cut_without_gap_or_overlap_and_within_the_plan() {
         let folder = tempfile::tempdir().unwrap();
         Seeded::Llama.write(folder.path()).unwrap();
-        let limits =
-            Limits { rows: 40, pages: 1, context: 20_000, step_tokens: 4000, step_reads: 40 };
+        let limits = Limits {
+            rows: 40,
+            pages: 1,
+            context: 20_000,
+            step_tokens: 4000,
+            step_reads: 40,
+            snapshots: 0,
+        };
         let (mut random, mut parted) = (fastrand::Rng::with_seed(7), 0);
         for (heads, kv_heads) in [(32, 4), (9, 3), (7, 1), (8, 8)].into_iter().cycle().take(200) {
             let config = Config { heads, kv_heads, ..Config::read(folder.path()).unwrap() };
@@ -317,10 +323,15 @@ mod tests {
                     input: Input::Tokens(vec![0; tokens as usize]),
                     new_pages,
                     reads: vec![],
+                    snapshots: Default::default(),
                 }
             });
             let mut descriptor = Descriptor::new(&config, 132);
-            let sizes = descriptor.describe(&Step { chunks: chunks.collect(), group_tokens: 0 });
+            let sizes = descriptor.describe(&Step {
+                chunks: chunks.collect(),
+                group_tokens: 0,
+                steered: false,
+            });
             descriptor.write(&mut vec![0; descriptor.max_bytes(&limits)], 0, 0);
             assert!(sizes.splits <= descriptor.max_splits(rows as usize));
             assert!(sizes.results <= descriptor.max_results(rows as usize));

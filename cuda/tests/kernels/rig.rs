@@ -72,6 +72,10 @@ impl Shapes {
             expert_groups: None,
             shared_inner: 0,
             latent: None,
+            gated: false,
+            recurrent: None,
+            expert_layers: 1,
+            shared_gated: false,
             dense_inner: self.inner,
             vocab: self.vocab,
             hidden: self.hidden,
@@ -172,11 +176,11 @@ impl<B: Backend> Layer<B> {
             }
             Block::Dense => device.add_dense(&self.norm, &self.dense),
             Block::Experts => {
-                device.route(&self.norm, &self.router)?;
+                device.route(&self.norm, &self.router, None)?;
                 device.add_experts(&self.experts)
             }
             Block::Mismatched => {
-                device.route(&self.norm, &self.router)?;
+                device.route(&self.norm, &self.router, None)?;
                 device.add_experts(&self.dense)
             }
             Block::Sample => device.sample(&self.norm, &self.head),
@@ -212,6 +216,7 @@ impl<B: Backend> Rig<B> {
                 context: CONTEXT,
                 step_tokens: shapes.step_tokens,
                 step_reads: 300,
+                snapshots: 0,
             })
             .unwrap();
         let tactics = device.tune().unwrap();
@@ -247,9 +252,11 @@ impl<B: Backend> Rig<B> {
                 input: if slice.sampled { Input::Sampled } else { Input::Tokens(ids.collect()) },
                 new_pages: pages.map(|index| self.page(row, index)).collect(),
                 reads: slice.reads.clone(),
+                snapshots: Default::default(),
             }
         };
-        let step = Step { chunks: slices.iter().map(chunk).collect(), group_tokens: 0 };
+        let step =
+            Step { chunks: slices.iter().map(chunk).collect(), group_tokens: 0, steered: false };
         self.device.launch(&step, &|device| self.layer.forward(block, device))
     }
 

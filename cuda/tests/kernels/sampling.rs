@@ -19,7 +19,7 @@ fn read(offset: u32, index: u32) -> Read {
         (1e-4, 0, 1.0),
         (2.0, 1, 1.0),
     ][index as usize % 7];
-    let pick = Pick::Sample(Sampling { temperature, top_k, top_p, seed: index.into() });
+    let pick = Pick::Sample(Sampling { temperature, top_k, top_p, min_p: 0.0, seed: index.into() });
     Read { offset, pick, logprobs: [Some(3), None, Some(0), Some(20)][index as usize % 4] }
 }
 

@@ -2,17 +2,25 @@
 
 use std::time::Duration;
 
-use baton_model::{Picked, Sampling};
+use baton_model::{Picked, Rules, Sampling};
 
 /// One sequence to generate. The caller has checked its ids against the vocabulary.
 #[derive(Clone)]
 pub struct Job {
     /// At least one id.
     pub prompt: Vec<u32>,
+    /// The ids at its end that an earlier run of the job generated, which its rules take for output.
+    pub generated: u32,
     /// If unset, as many as the context has room for. Zero only scores the prompt.
     pub max_tokens: Option<u32>,
     /// How tokens are drawn.
     pub sampling: Sampling,
+    /// Penalties, biases and a grammar.
+    pub rules: Rules,
+    /// Lower runs first.
+    pub priority: i32,
+    /// Only jobs with the same one, or with none, share cached prefixes.
+    pub cache_salt: Option<String>,
     /// Drawing one of these ends the job. It is still sent as a token.
     pub stop_tokens: Vec<u32>,
     /// If set, each token comes with its log-probability and this many alternatives, which is at
@@ -108,6 +116,9 @@ pub enum Failure {
     /// Worth retrying.
     #[error("the coordinator is shutting down")]
     Stopped,
+    /// Not worth retrying. The cause may quote the grammar, so it is only for the caller.
+    #[error("the grammar cannot go on: {0}")]
+    Grammar(String),
     /// A fault in the cluster, not in the job.
     #[error("a worker refused the request: {0}")]
     Internal(String),

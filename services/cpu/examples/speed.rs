@@ -95,8 +95,9 @@ fn time_step(
             pick: Pick::Sample(Sampling::GREEDY),
             logprobs: None,
         }],
+        snapshots: Default::default(),
     };
-    let step = Step { chunks: (0..users).map(chunk).collect(), group_tokens: 0 };
+    let step = Step { chunks: (0..users).map(chunk).collect(), group_tokens: 0, steered: false };
     let start = Instant::now();
     engine.launch(&step)?;
     engine.finish()?;

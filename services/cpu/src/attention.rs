@@ -9,17 +9,18 @@ use rayon::prelude::*;
 
 use crate::batch::Batch;
 use crate::buffer::{Buffer, LINE};
-use crate::cache::{Cache, Head, PAGE_TOKENS};
+use crate::cache::{Head, PAGE_TOKENS, cache};
 use crate::kernels::attend::{Attend, MAX_QUERIES, Query};
 use crate::product::MIN_ROWS;
+use crate::store::Store;
 
 pub struct Attention {
     config: Config,
     arch: Arch,
-    pub cache: Arc<Cache>,
+    pub cache: Arc<Store>,
     /// The sine and cosine of each token's rotary angles.
     turns: Vec<(f32, f32)>,
-    /// For each token its queries, keys and values.
+    /// For each token its queries, keys and values, and any gates.
     projected: Buffer,
     /// By KV head, then token, then query head, so that each thread writes one run of memory.
     attended: Buffer,
@@ -31,7 +32,7 @@ impl Attention {
         let tokens = limits.step_tokens as usize;
         projected.reserve(tokens * projected_width(config))?;
         attended.reserve(tokens * attended_width(config))?;
-        let (cache, turns) = (Arc::new(Cache::new(config, limits.pages)?), Vec::new());
+        let (cache, turns) = (Arc::new(cache(config, limits.pages)?), Vec::new());
         Ok(Self { config: config.clone(), arch: Arch::new(), cache, turns, projected, attended })
     }
 
@@ -67,8 +68,9 @@ impl Attention {
         let outs = self.attended.first(floats).par_chunks_mut(floats / config.kv_heads);
         let mut layer = self.cache.layer(layer);
         let heads = layer.heads().zip(outs).enumerate().with_max_len(1);
-        heads.for_each(|(index, (mut head, out))| {
-            let group = Group { config, batch, projected, index };
+        heads.for_each(|(index, (floats, out))| {
+            let (mut head, group) =
+                (Head::new(floats, config), Group { config, batch, projected, index });
             group.store(&mut head);
             group.attend(arch, &head, out);
         });
@@ -81,10 +83,18 @@ impl Attention {
         let query = (head / group * batch.tokens.len() + token) * group + head % group;
         &self.attended.all()[query * width..][..head_dim]
     }
+
+    /// A token's gates, which are none unless the model is gated.
+    pub fn gates(&self, token: usize) -> &[f32] {
+        let (Config { heads, kv_heads, head_dim, .. }, width) =
+            (&self.config, projected_width(&self.config));
+        &self.projected.all()[token * width..][(heads + 2 * kv_heads) * head_dim..width]
+    }
 }
 
 fn projected_width(config: &Config) -> usize {
-    (config.heads + 2 * config.kv_heads) * config.head_dim
+    let gates = if config.gated { config.heads } else { 0 };
+    (config.heads + 2 * config.kv_heads + gates) * config.head_dim
 }
 
 fn attended_width(config: &Config) -> usize {

@@ -1,18 +1,20 @@
 //! The [`Backend`] itself. A step's operations are collected and then run together inside the
 //! thread pool, whose threads therefore stay awake through a step and sleep between steps.
 
+use std::hash::{DefaultHasher, Hasher};
 use std::sync::Arc;
 
 use baton_model::{
-    Backend, Config, Dtype, Error, Forward, HeadNorms, LatentWeights, Limits, Link, MlpWeights,
-    PageStore, Peers, Picked, Profile, Result, Routing, Shape, Step, Strategy, Weight, faults,
+    Backend, Config, DeltaWeights, Dtype, Error, ExpertLoad, Forward, HeadNorms, LatentWeights,
+    Limits, Link, MlpWeights, PageStore, Peers, Picked, Profile, Result, Routing, Shape, Steering,
+    Step, Strategy, Weight, count_operation, faults,
 };
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use crate::cache::{Cache, PAGE_TOKENS};
+use crate::cache::{PAGE_TOKENS, page_bytes};
 use crate::machine::Machine;
 use crate::pass::{Group, Pass};
-use crate::routes::Groups;
+use crate::recurrence::Recurrence;
 use crate::sockets::Sockets;
 use crate::workspace::Workspace;
 
@@ -76,19 +78,6 @@ impl Cpu {
         Ok(())
     }
 
-    fn queue_route(
-        &mut self,
-        groups: Option<Groups>,
-        norm: &Vector,
-        router: &Matrix,
-    ) -> Result<()> {
-        let dense = || Error::Step("a model without experts cannot route".into());
-        let routing = self.config.routing.ok_or_else(dense)?;
-        self.routed = Some((routing, norm.clone()));
-        let (norm, router) = (norm.clone(), router.clone());
-        self.queue(move |pass| pass.route(routing, groups.as_ref(), &norm, &router))
-    }
-
     fn queue(&mut self, operation: impl FnOnce(&mut Pass) + Send + 'static) -> Result<()> {
         self.queue_in_group(|pass, _| {
             operation(pass);
@@ -137,7 +126,8 @@ impl Backend for Cpu {
         Profile {
             device: format!("{}, {threads} thread{plural}", self.machine.name),
             page_tokens: PAGE_TOKENS as u32,
-            page_bytes: Cache::page_bytes(&self.config) as u64,
+            page_bytes: page_bytes(&self.config) as u64,
+            state_bytes: self.config.recurrent.map_or(0, Recurrence::slot_bytes) as u64,
             memory: self.machine.budget(weight_bytes, self.sharers),
             preferred: Limits {
                 rows: 32,
@@ -145,6 +135,7 @@ impl Backend for Cpu {
                 context: self.config.max_context.min(PREFERRED_TOKENS) as u32,
                 step_tokens: 256,
                 step_reads: 64,
+                snapshots: 0,
             },
             mixed_step_tokens: 64,
             depth: 1,
@@ -178,6 +169,15 @@ impl Backend for Cpu {
         Ok(reserved(&mut self.pass)?.attention.cache.clone())
     }
 
+    fn state_store(&mut self) -> Result<Arc<dyn PageStore>> {
+        let stateless = || Error::Step("this model has no recurrent state".into());
+        Ok(reserved(&mut self.pass)?.recurrence.as_ref().ok_or_else(stateless)?.states.clone())
+    }
+
+    fn expert_load(&self) -> Option<Arc<dyn ExpertLoad>> {
+        Some(self.config.routing.and(self.pass.as_ref())?.load.clone())
+    }
+
     fn tune(&mut self) -> Result<Vec<u8>> {
         Ok(Vec::new())
     }
@@ -202,11 +202,23 @@ impl Backend for Cpu {
         faults::disturb(self.config.shard.rank, step)?;
         self.operations.clear();
         forward(self)?;
+        if !step.steered {
+            self.queue(|pass| pass.pick(&[]))?;
+        }
         let (pass, operations) = (reserved(&mut self.pass)?, &mut self.operations);
         self.pool.install(|| {
             pass.begin(step);
-            operations.drain(..).try_for_each(|operation| operation(pass, self.link.as_mut()))
+            operations.drain(..).try_for_each(|operation| {
+                count_operation();
+                operation(pass, self.link.as_mut())
+            })
         })
+    }
+
+    fn steer(&mut self, steerings: &[Steering]) -> Result<()> {
+        let pass = reserved(&mut self.pass)?;
+        self.pool.install(|| pass.pick(steerings));
+        Ok(())
     }
 
     fn finish(&mut self) -> Result<Vec<Picked>> {
@@ -214,7 +226,10 @@ impl Backend for Cpu {
     }
 
     fn cache_checksum(&mut self) -> Result<u64> {
-        Ok(reserved(&mut self.pass)?.attention.cache.checksum())
+        let (pass, mut hasher) = (reserved(&mut self.pass)?, DefaultHasher::new());
+        pass.attention.cache.hash(&mut hasher);
+        pass.recurrence.iter().for_each(|recurrence| recurrence.states.hash(&mut hasher));
+        Ok(hasher.finish())
     }
 
     fn residual(&mut self) -> Result<Vec<f32>> {
@@ -229,6 +244,11 @@ impl Backend for Cpu {
     fn project(&mut self, norm: &Vector, qkv: &Self::Matrix) -> Result<()> {
         let (norm, qkv) = (norm.clone(), qkv.clone());
         self.queue(move |pass| pass.project(&norm, &qkv))
+    }
+
+    fn add_bias(&mut self, bias: &Vector) -> Result<()> {
+        let bias = bias.clone();
+        self.queue(move |pass| pass.bias = Some(bias))
     }
 
     fn attend(&mut self, layer: usize, norms: Option<&HeadNorms<Vector>>) -> Result<()> {
@@ -246,6 +266,16 @@ impl Backend for Cpu {
         self.queue(move |pass| pass.attend_latent(layer, latent, &weights))
     }
 
+    fn recur(
+        &mut self,
+        layer: usize,
+        norm: &Vector,
+        weights: &DeltaWeights<Vector, Matrix>,
+    ) -> Result<()> {
+        let (norm, weights) = (norm.clone(), weights.clone());
+        self.queue(move |pass| pass.recur(layer, &norm, &weights))
+    }
+
     fn add_attended(&mut self, output: &Self::Matrix) -> Result<()> {
         let output = output.clone();
         self.queue_in_group(move |pass, group| pass.add_attended(&output, group))
@@ -256,31 +286,24 @@ impl Backend for Cpu {
         self.queue_in_group(move |pass, group| pass.add_dense(&norm, &mlp, group))
     }
 
-    fn route(&mut self, norm: &Vector, router: &Self::Matrix) -> Result<()> {
-        self.queue_route(None, norm, router)
-    }
-
-    fn route_in_groups(&mut self, norm: &Vector, router: &Matrix, bias: &Vector) -> Result<()> {
-        let plain = || Error::Step("this model has no groups of experts".into());
-        let groups = self.config.expert_groups.ok_or_else(plain)?;
-        self.queue_route(Some((groups, bias.clone())), norm, router)
-    }
-
-    fn share(&mut self, norm: &Vector, expert: &Self::Mlps) -> Result<()> {
-        let (norm, expert) = (norm.clone(), expert.clone());
-        self.queue(move |pass| pass.share(&norm, &expert))
+    fn route(&mut self, norm: &Vector, router: &Matrix, bias: Option<&Vector>) -> Result<()> {
+        let dense = || Error::Step("a model without experts cannot route".into());
+        let routing = self.config.routing.ok_or_else(dense)?;
+        self.routed = Some((routing, norm.clone()));
+        let groups = self.config.expert_groups.zip(bias.cloned());
+        let (norm, router) = (norm.clone(), router.clone());
+        self.queue(move |pass| pass.route(routing, groups.as_ref(), &norm, &router))
     }
 
     fn add_experts(&mut self, experts: &Self::Mlps) -> Result<()> {
         let unrouted = || Error::Step("experts must follow their router".into());
         let ((routing, norm), experts) =
             (self.routed.take().ok_or_else(unrouted)?, experts.clone());
-        self.queue_in_group(move |pass, group| pass.add_experts(routing, &norm, &experts, group))?;
-        if self.config.shared_inner > 0 { self.queue(Pass::add_shared) } else { Ok(()) }
+        self.queue_in_group(move |pass, group| pass.add_experts(routing, &norm, &experts, group))
     }
 
     fn sample(&mut self, norm: &Vector, head: &Self::Matrix) -> Result<()> {
         let (norm, head) = (norm.clone(), head.clone());
-        self.queue(move |pass| pass.sample(&norm, &head))
+        self.queue(move |pass| pass.read(&norm, &head))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use baton_model::{Input, Limits, Page, Pick, Picked, Read, Row, Step};
+use baton_model::{Input, Limits, Page, Pick, Picked, Read, Row, Snapshots, Step};
 
 use crate::cache::PAGE_TOKENS;
 
@@ -19,6 +19,8 @@ pub struct Batch {
     pub tokens: Vec<Token>,
     /// Each chunk's range of `tokens`.
     pub chunks: Vec<Range<usize>>,
+    /// Each chunk's.
+    pub snapshots: Vec<Snapshots>,
     /// Each read with the index of its token.
     pub reads: Vec<(usize, Read)>,
     row_pages: usize,
@@ -44,6 +46,7 @@ impl Batch {
     pub fn begin(&mut self, step: &Step) {
         self.tokens.clear();
         self.chunks.clear();
+        self.snapshots.clear();
         self.reads.clear();
         for chunk in &step.chunks {
             let (row, start) = (chunk.row, self.tokens.len());
@@ -58,6 +61,7 @@ impl Batch {
                 position,
             }));
             self.chunks.push(start..self.tokens.len());
+            self.snapshots.push(chunk.snapshots);
             self.reads.extend(chunk.reads.iter().map(|&read| (start + read.offset as usize, read)));
 
             let first = row.0 as usize * self.row_pages + chunk.first_new_page(PAGE_TOKENS as u32);

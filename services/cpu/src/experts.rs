@@ -23,26 +23,47 @@ impl Pass {
         router: &[Weight],
     ) {
         self.project(norm, router);
-        let logits = |token, row: &mut [f32]| self.products.copy_row(token, row);
-        self.routes.choose(routing, groups, self.batch.tokens.len(), logits);
+        let Self { config, batch, products, routes, shares, .. } = self;
+        let mut all = vec![0.0; routing.experts + usize::from(config.shared_gated)];
+        shares.clear();
+        routes.choose(routing, groups, batch.tokens.len(), |token, row| {
+            products.copy_row(token, &mut all);
+            row.copy_from_slice(&all[..routing.experts]);
+            shares.push(all.get(routing.experts).map_or(1.0, |&gate| math::sigmoid(gate)));
+        });
+        self.load.count(self.routed, routes);
+        self.routed += 1;
     }
 
-    /// Holds the shared expert's output for [`add_shared`](Self::add_shared).
-    pub fn share(&mut self, norm: &[f32], expert: &[MlpWeights]) {
+    /// Adds the picked experts' outputs, and then that of the shared one, which comes last in `all`.
+    pub fn add_experts(
+        &mut self,
+        routing: Routing,
+        norm: &[f32],
+        all: &[MlpWeights],
+        group: Group,
+    ) -> Result<()> {
+        let (routed, shared) = all.split_at(self.config.shard.experts(routing.experts).len());
+        if shared.is_empty() {
+            return self.add_routed(routing, norm, routed, group);
+        }
         let (tokens, hidden) = (self.batch.tokens.len(), self.config.hidden);
+        let picked = std::mem::take(&mut self.routes);
         self.routes.choose_dense(tokens);
-        self.run_own(0..1, norm, expert);
+        self.run_own(0..1, norm, shared);
+        self.routes = picked;
         for (token, row) in self.held.first(tokens * hidden).chunks_mut(hidden).enumerate() {
             self.products.copy_row(token, row);
         }
+        self.add_routed(routing, norm, routed, group)?;
+        let rows = self.stream.first(tokens * hidden).chunks_mut(hidden);
+        for ((row, output), share) in rows.zip(self.held.all().chunks(hidden)).zip(&self.shares) {
+            math::add_scaled(row, self.config.residual_scale * share, output);
+        }
+        Ok(())
     }
 
-    pub fn add_shared(&mut self) {
-        let stream = self.stream.first(self.batch.tokens.len() * self.config.hidden);
-        math::add_scaled(stream, self.config.residual_scale, self.held.all());
-    }
-
-    pub fn add_experts(
+    fn add_routed(
         &mut self,
         routing: Routing,
         norm: &[f32],

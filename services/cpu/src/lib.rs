@@ -14,12 +14,15 @@ mod cgroup;
 mod experts;
 mod kernels;
 mod latent;
+mod load;
 mod machine;
 mod pass;
 mod product;
+mod recurrence;
 mod routes;
 mod sampler;
 mod sockets;
+mod store;
 #[cfg(test)]
 mod tests;
 mod workspace;

@@ -1,15 +1,22 @@
 //! The activations of the step that is running, and the operations that carry them forward.
 
-use baton_model::{Config, HeadNorms, Limits, Link, Parallelism, Picked, Result, Step, Weight};
+use std::sync::Arc;
+
+use baton_model::{
+    Config, DeltaWeights, HeadNorms, Limits, Link, Parallelism, Picked, Result, Steering, Step,
+    Weight,
+};
 use half::bf16;
 use rayon::prelude::*;
 
 use crate::attention::Attention;
-use crate::backend::Vector;
+use crate::backend::{Matrix, Vector};
 use crate::batch::Batch;
 use crate::buffer::Buffer;
 use crate::kernels::math;
+use crate::load::Load;
 use crate::product::{Inputs, MIN_ROWS, Products};
+use crate::recurrence::Recurrence;
 use crate::routes::{Routes, Visits};
 use crate::sampler;
 use crate::workspace::Workspace;
@@ -24,6 +31,16 @@ pub struct Pass {
     pub inputs: Inputs,
     pub products: Products,
     pub attention: Attention,
+    pub recurrence: Option<Recurrence>,
+    /// Whether the layer that is running has recurred, and not attended.
+    recurred: bool,
+    /// For the projection that is about to be attended.
+    pub bias: Option<Vector>,
+    pub load: Arc<Load>,
+    /// Layers that have routed in this step.
+    pub routed: usize,
+    /// The weight of the shared expert for each token.
+    pub shares: Vec<f32>,
     pub routes: Routes,
     pub visits: Visits,
     /// Rows as wide as the stream: after a dispatch the tokens that arrived, after a combine one
@@ -48,6 +65,12 @@ impl Pass {
             inputs: Inputs::default(),
             products: Products::default(),
             attention: Attention::new(config, limits)?,
+            recurrence: config.recurrent.map(|shape| Recurrence::new(shape, limits)).transpose()?,
+            recurred: false,
+            bias: None,
+            load: Arc::new(Load::new(config)),
+            routed: 0,
+            shares: Vec::new(),
             routes: Routes::default(),
             visits: Visits::default(),
             exchanged: Buffer::default(),
@@ -68,6 +91,7 @@ impl Pass {
         self.batch.begin(step);
         self.attention.begin(&self.batch);
         self.picks.clear();
+        (self.routed, self.recurred) = (0, false);
     }
 
     pub fn stream(&mut self) -> &mut [f32] {
@@ -91,12 +115,14 @@ impl Pass {
     }
 
     pub fn attend(&mut self, layer: usize, norms: Option<&HeadNorms<Vector>>) {
+        let bias = self.bias.take();
         if self.batch.tokens.is_empty() {
             return;
         }
         let Config { heads, kv_heads, head_dim, norm_eps, .. } = self.config;
         self.attention.run(&self.batch, layer, |token, row, turns| {
             self.products.copy_row(token, row);
+            math::add_scaled(row, 1.0, bias.as_deref().unwrap_or_default());
             for (index, head) in row.chunks_exact_mut(head_dim).enumerate().take(heads + kv_heads) {
                 if let Some(HeadNorms { query, key }) = norms {
                     math::rms_norm(head, if index < heads { query } else { key }, norm_eps);
@@ -106,31 +132,52 @@ impl Pass {
         });
     }
 
+    pub fn recur(&mut self, layer: usize, norm: &[f32], weights: &DeltaWeights<Vector, Matrix>) {
+        let tokens = self.batch.tokens.len();
+        let Some(mut recurrence) = self.recurrence.take_if(|_| tokens > 0) else { return };
+        self.project(norm, &weights.gates);
+        recurrence.take_gates(tokens, &self.products);
+        self.project(norm, &weights.projection);
+        recurrence.run(&self.batch, layer, &self.products, weights, self.config.norm_eps);
+        (self.recurrence, self.recurred) = (Some(recurrence), true);
+    }
+
     pub fn add_attended(&mut self, output: &[Weight], group: Group) -> Result<()> {
-        let Self { config, batch, attention, inputs, products, .. } = self;
+        let Self { config, batch, attention, inputs, products, recurred, .. } = self;
+        let recurrence = self.recurrence.as_ref().filter(|_| std::mem::take(recurred));
         inputs.fill(batch.tokens.len(), &output[0], |token, row| {
-            if config.latent.is_some() {
+            if let Some(recurrence) = recurrence {
+                return recurrence.copy_row(batch.tokens.len(), token, row);
+            } else if config.latent.is_some() {
                 return products.copy_row(token, row);
             }
             for (head, out) in row.chunks_exact_mut(config.head_dim).enumerate() {
                 out.copy_from_slice(attention.attended(batch, token, head));
             }
+            row.iter_mut()
+                .zip(attention.gates(token))
+                .for_each(|(x, &gate)| *x *= math::sigmoid(gate));
         });
         self.multiply(self.batch.tokens.len(), output);
         self.add(group, |pass, token, row| pass.products.copy_row(token, row))
     }
 
-    pub fn sample(&mut self, norm: &[f32], head: &[Weight]) {
+    /// Leaves each read's logits in the products.
+    pub fn read(&mut self, norm: &[f32], head: &[Weight]) {
         let tokens: Vec<usize> = self.batch.reads.iter().map(|&(token, _)| token).collect();
         self.normalize(tokens.len(), |read| tokens[read], norm, &head[0]);
         self.multiply(tokens.len(), head);
+    }
+
+    pub fn pick(&mut self, steerings: &[Steering]) {
         let Self { config, batch, products, picks, .. } = self;
         let answers = batch.reads.par_iter().enumerate().map_init(
             || vec![0.0; config.vocab],
             |logits, (index, (token, read))| {
                 products.copy_row(index, logits);
                 logits.iter_mut().for_each(|logit| *logit *= config.logit_scale);
-                sampler::pick(logits, read, batch.tokens[*token].position as u32)
+                let steering = steerings.iter().find(|steering| steering.read as usize == index);
+                sampler::pick(logits, read, steering, batch.tokens[*token].position as u32)
             },
         );
         answers.collect_into_vec(picks);

@@ -37,7 +37,7 @@ impl Routes {
         routing: Routing,
         groups: Option<&Groups>,
         tokens: usize,
-        logits: impl Fn(usize, &mut [f32]),
+        mut logits: impl FnMut(usize, &mut [f32]),
     ) {
         self.slots_per_token = routing.top_k;
         self.slots.clear();
@@ -90,7 +90,7 @@ fn pick_by_softmax(routing: Routing, row: &mut [f32]) -> Vec<(u32, f32)> {
 /// The same by sigmoids, from the best groups.
 fn pick_in_groups(routing: Routing, (groups, bias): &Groups, row: &mut [f32]) -> Vec<(u32, f32)> {
     let size = routing.experts / groups.count;
-    row.iter_mut().for_each(|x| *x = (1.0 + (-*x).exp()).recip());
+    row.iter_mut().for_each(|x| *x = math::sigmoid(*x));
     let mut scores: Vec<_> = row.iter().zip(bias.iter()).map(|(own, bias)| own + bias).collect();
     let best_two = |group| largest(group, 2).iter().map(|&(_, score)| score).sum();
     let kept = largest(&Vec::from_iter(scores.chunks(size).map(best_two)), groups.kept);

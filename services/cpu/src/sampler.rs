@@ -1,7 +1,7 @@
 //! From one row of logits to a token, by the rule in [`baton_model::sampling`].
 
 use baton_model::sampling::gumbel;
-use baton_model::{Pick, Picked, Read, Sampling};
+use baton_model::{Pick, Picked, Read, Sampling, Steering};
 
 use crate::kernels::math;
 
@@ -9,18 +9,20 @@ use crate::kernels::math;
 const NOISE_RANGE: f32 = 20.0;
 
 /// Answers `read` for the token at `position`. Logits that are NaN still give a valid id.
-pub fn pick(logits: &[f32], read: &Read, position: u32) -> Picked {
-    let max = math::max(logits);
-    let token = match read.pick {
-        Pick::Given(token) => token,
-        Pick::Sample(sampling) if sampling.temperature == 0.0 => {
-            logits.iter().position(|&logit| logit == max).unwrap_or(0) as u32
+pub fn pick(logits: &[f32], read: &Read, steering: Option<&Steering>, position: u32) -> Picked {
+    let token = match (read.pick, steering) {
+        (Pick::Given(token), _) => token,
+        (Pick::Sample(sampling), None) => draw(logits, &sampling, position),
+        (Pick::Sample(sampling), Some(steering)) => {
+            let mut steered = logits.to_vec();
+            steering.apply(&mut steered);
+            draw(&steered, &sampling, position)
         }
-        Pick::Sample(sampling) => draw(logits, max, &sampling, position),
     };
     let Some(count) = read.logprobs else {
         return Picked { token, logprob: None, top: Vec::new() };
     };
+    let max = math::max(logits);
     let log_total = math::exponentiate(&mut logits.to_vec(), 1.0).ln();
     let logprob = |logit: f32| logit - max - log_total;
     let top = largest(logits, count.into()).into_iter().map(|(id, logit)| (id, logprob(logit)));
@@ -39,9 +41,13 @@ pub fn largest(values: &[f32], count: usize) -> Vec<(u32, f32)> {
     best
 }
 
-fn draw(logits: &[f32], max: f32, sampling: &Sampling, position: u32) -> u32 {
+fn draw(logits: &[f32], sampling: &Sampling, position: u32) -> u32 {
+    let max = math::max(logits);
+    if sampling.temperature == 0.0 || max == f32::INFINITY {
+        return logits.iter().position(|&logit| logit == max).unwrap_or(0) as u32;
+    }
     let scaled = |logit: f32| (logit - max) / sampling.temperature;
-    let (floor, key) = (least_kept(logits, sampling, scaled), sampling.key(position));
+    let (floor, key) = (least_kept(logits, max, sampling, scaled), sampling.key(position));
     let mut best = (0, f32::NEG_INFINITY);
     for (token, &logit) in (0..).zip(logits) {
         if logit >= floor && scaled(logit) > -NOISE_RANGE {
@@ -54,12 +60,13 @@ fn draw(logits: &[f32], max: f32, sampling: &Sampling, position: u32) -> u32 {
     best.0
 }
 
-/// The smallest logit that top-k and top-p let through.
-fn least_kept(logits: &[f32], sampling: &Sampling, scaled: impl Fn(f32) -> f32) -> f32 {
+/// The smallest logit that min-p, top-k and top-p let through.
+fn least_kept(logits: &[f32], max: f32, sampling: &Sampling, scaled: impl Fn(f32) -> f32) -> f32 {
     let falling = |a: &f32, b: &f32| b.total_cmp(a);
-    let mut floor = f32::NEG_INFINITY;
+    let mut floor = max + sampling.temperature * sampling.min_p.ln();
     if (1..logits.len()).contains(&(sampling.top_k as usize)) {
-        floor = *logits.to_vec().select_nth_unstable_by(sampling.top_k as usize - 1, falling).1;
+        floor = floor
+            .max(*logits.to_vec().select_nth_unstable_by(sampling.top_k as usize - 1, falling).1);
     }
     if sampling.top_p == 1.0 {
         return floor;

@@ -8,6 +8,7 @@ use crate::batch::Batch;
 use crate::kernels::attend::{MAX_QUERIES, score_stride};
 use crate::latent::held_width;
 use crate::product::{Inputs, Products};
+use crate::recurrence::Recurrence;
 
 /// In floats.
 pub struct Workspace {
@@ -35,7 +36,12 @@ impl Workspace {
         // What one token's attention reads and writes in a product, holds, and takes in rows.
         let (attention_in, attention_out, held, rows) = match config.latent {
             None => {
-                (read(heads * head_dim), out(heads * head_dim) + 2 * out(kv_heads * head_dim), 0, 1)
+                let queries =
+                    if config.gated { 2 * heads * out(head_dim) } else { out(heads * head_dim) };
+                let [gates, projected, results] = recurrent_floats(config);
+                let writes =
+                    (queries + 2 * out(kv_heads * head_dim)).max(out(gates.max(projected)));
+                (read((heads * head_dim).max(results)), writes, 0, 1)
             }
             Some(latent @ Latent { query_rank, rank, plain, value, .. }) => {
                 let held = held_width(config, latent);
@@ -46,7 +52,7 @@ impl Workspace {
             }
         };
         let whole_inner = dense_inner.max(config.shared_inner);
-        let widest = attention_out.max(2 * out(whole_inner)).max(out(hidden)).max(out(experts));
+        let widest = attention_out.max(2 * out(whole_inner)).max(out(hidden)).max(out(experts + 1));
         Self {
             stream: tokens * hidden,
             inputs: (tokens * read(whole_inner).max(attention_in))
@@ -64,10 +70,15 @@ impl Workspace {
     /// All that a pass takes, with each thread's scratch for scores and for sampling.
     pub fn bytes(config: &Config, limits: &Limits, threads: usize) -> usize {
         let Self { stream, inputs, products, exchanged, held, rows } = Self::plan(config, limits);
-        let attention = limits.step_tokens as usize * Attention::token_floats(config);
-        let scratch = MAX_QUERIES * score_stride(limits.context as usize) + 3 * config.vocab;
+        let attention = limits.step_tokens as usize
+            * (Attention::token_floats(config) + recurrent_floats(config).iter().sum::<usize>());
+        let scratch = MAX_QUERIES * score_stride(limits.context as usize) + 4 * config.vocab;
         let floats =
             stream + inputs + products + exchanged + held + rows + attention + threads * scratch;
         floats * size_of::<f32>() + Batch::bytes(limits)
     }
+}
+
+fn recurrent_floats(config: &Config) -> [usize; 3] {
+    config.recurrent.map(Recurrence::token_floats).unwrap_or_default()
 }

@@ -99,6 +99,7 @@ impl From<Failure> for Error {
     fn from(failure: Failure) -> Self {
         match failure {
             Failure::WorkerLost | Failure::Stopped => Self::Unavailable(failure.to_string()),
+            Failure::Grammar(_) => Self::invalid("response_format", failure.to_string()),
             Failure::KillsWorkers(_) | Failure::Internal(_) => Self::Internal(failure.to_string()),
         }
     }

@@ -110,6 +110,10 @@ impl Request {
             stop_tokens,
             logprobs,
             prompt_logprobs: logprobs.filter(|_| self.echo),
+            generated: 0,
+            rules: Default::default(),
+            priority: 0,
+            cache_salt: None,
             has_deadline: false,
             span: tracing::Span::current(),
         };
@@ -162,7 +166,7 @@ impl Draw {
             // No share of the probability is the likeliest token alone.
             top_k: if top_p == 0.0 { 1 } else { top_k },
             top_p: if top_p == 0.0 { 1.0 } else { top_p },
-            seed: defaults.seed,
+            ..defaults
         })
     }
 }

@@ -7,7 +7,8 @@
 use std::sync::Arc;
 
 use crate::{
-    Limits, MlpWeights, PageStore, Peers, Picked, Profile, Result, Shape, Step, Strategy, Weight,
+    Error, ExpertLoad, Limits, MlpWeights, PageStore, Peers, Picked, Profile, Result, Shape,
+    Steering, Step, Strategy, Weight,
 };
 
 /// A sequence of operations. It must be the same for every step, as a back end may record it once
@@ -36,13 +37,41 @@ pub struct LatentWeights<V, M> {
     pub values: M,
 }
 
+/// A Gated DeltaNet layer, up to its output projection. For each token and value head, with `S` the
+/// state and `q`, `k` and `v` the SiLU of the convolution:
+///
+/// 1. `q` and `k` are divided by `sqrt(their sum of squares + 1e-6)`, and `q` by `sqrt(key_dim)`.
+/// 2. `S *= exp(decay * softplus(a + bias))`
+/// 3. `S += k ⊗ sigmoid(b) * (v - kS)`
+/// 4. The result is `qS`, normed and multiplied by `silu(z)`.
+#[derive(Clone, Debug)]
+pub struct DeltaWeights<V, M> {
+    /// For each key head its `q` and `k`, its value heads' `v`, and then their `z`.
+    pub projection: M,
+    /// In bf16. For each key head its value heads' `b`, and then their `a`.
+    pub gates: M,
+    /// Each channel's taps, the current token's last. Channels run all `q`, all `k`, all `v`.
+    pub convolution: V,
+    /// For each value head. Below zero.
+    pub decay: V,
+    /// For each value head.
+    pub bias: V,
+    /// The RMS norm of each value head's result.
+    pub norm: V,
+}
+
+fn lacking<T>(what: &str) -> Result<T> {
+    Err(Error::Device(format!("this device cannot run {what}")))
+}
+
 /// A device, made for one [`Config`](crate::Config).
 pub trait Backend: Send + Sized {
     /// A norm's weight.
     type Vector: Send;
     /// A linear layer or an embedding.
     type Matrix: Send;
-    /// The rank's experts in a layer, or its part of the one dense MLP.
+    /// The rank's experts in a layer and then the shared one, if any, which every rank holds whole.
+    /// Or its part of the one dense MLP.
     type Mlps: Send;
 
     /// Takes in a vector.
@@ -51,7 +80,7 @@ pub trait Backend: Send + Sized {
     /// Takes in weights of one type and width as one matrix, stacked by rows.
     fn matrix(&mut self, parts: &[Weight]) -> Result<Self::Matrix>;
 
-    /// Takes in MLPs of one type and shape.
+    /// Takes in MLPs of one type. All but a shared expert have one shape.
     fn mlps(&mut self, mlps: &[MlpWeights]) -> Result<Self::Mlps>;
 
     /// See [`Engine::profile`](crate::Engine::profile).
@@ -73,6 +102,16 @@ pub trait Backend: Send + Sized {
     /// See [`Engine::page_store`](crate::Engine::page_store).
     fn page_store(&mut self) -> Result<Arc<dyn PageStore>>;
 
+    /// See [`Engine::state_store`](crate::Engine::state_store).
+    fn state_store(&mut self) -> Result<Arc<dyn PageStore>> {
+        lacking("a hand-off of recurrent state")
+    }
+
+    /// See [`Engine::expert_load`](crate::Engine::expert_load).
+    fn expert_load(&self) -> Option<Arc<dyn ExpertLoad>> {
+        None
+    }
+
     /// See [`Engine::tune`](crate::Engine::tune).
     fn tune(&mut self) -> Result<Vec<u8>>;
 
@@ -84,6 +123,11 @@ pub trait Backend: Send + Sized {
 
     /// Queues `forward` over `step`, which the caller has checked against the limits.
     fn launch(&mut self, step: &Step, forward: Forward<Self>) -> Result<()>;
+
+    /// See [`Engine::steer`](crate::Engine::steer). The caller has checked them, and their reads rise.
+    fn steer(&mut self, _steerings: &[Steering]) -> Result<()> {
+        lacking("grammars or penalties")
+    }
 
     /// See [`Engine::finish`](crate::Engine::finish).
     fn finish(&mut self) -> Result<Vec<Picked>>;
@@ -101,6 +145,11 @@ pub trait Backend: Send + Sized {
     /// Projects the normed stream to queries, keys and values, in that order.
     fn project(&mut self, norm: &Self::Vector, qkv: &Self::Matrix) -> Result<()>;
 
+    /// Adds a bias to what was just projected.
+    fn add_bias(&mut self, _bias: &Self::Vector) -> Result<()> {
+        lacking("attention with a bias")
+    }
+
     /// Norms and rotates the heads, writes keys and values to `layer`'s cache, and attends.
     fn attend(&mut self, layer: usize, norms: Option<&HeadNorms<Self::Vector>>) -> Result<()>;
 
@@ -111,28 +160,33 @@ pub trait Backend: Send + Sized {
         weights: &LatentWeights<Self::Vector, Self::Matrix>,
     ) -> Result<()>;
 
+    /// In place of projecting and attending: takes the normed stream through the `layer`th of the
+    /// [`Recurrent`](crate::Recurrent) layers.
+    fn recur(
+        &mut self,
+        _layer: usize,
+        _norm: &Self::Vector,
+        _weights: &DeltaWeights<Self::Vector, Self::Matrix>,
+    ) -> Result<()> {
+        lacking("recurrent layers")
+    }
+
     /// Projects what was attended and adds it to the stream.
     fn add_attended(&mut self, output: &Self::Matrix) -> Result<()>;
 
     /// Adds one MLP of the normed stream to the stream.
     fn add_dense(&mut self, norm: &Self::Vector, mlp: &Self::Mlps) -> Result<()>;
 
-    /// Norms the stream and picks each token's experts.
-    fn route(&mut self, norm: &Self::Vector, router: &Self::Matrix) -> Result<()>;
-
-    /// The same by [`ExpertGroups`](crate::ExpertGroups).
-    fn route_in_groups(
+    /// Norms the stream and picks each token's experts: by [`ExpertGroups`](crate::ExpertGroups) if
+    /// there is a `bias`.
+    fn route(
         &mut self,
         norm: &Self::Vector,
         router: &Self::Matrix,
-        bias: &Self::Vector,
+        bias: Option<&Self::Vector>,
     ) -> Result<()>;
 
-    /// Takes the normed stream through the shared expert, which every rank holds whole. It precedes
-    /// routing, and its output is added with the picked experts'.
-    fn share(&mut self, norm: &Self::Vector, expert: &Self::Mlps) -> Result<()>;
-
-    /// Adds the weighted outputs of the picked experts to the stream.
+    /// Adds the weighted outputs of the picked experts to the stream, and the shared expert's.
     fn add_experts(&mut self, experts: &Self::Mlps) -> Result<()>;
 
     /// Computes logits for the step's reads and answers them.

@@ -11,7 +11,7 @@ pub struct Config {
     pub vocab: usize,
     /// Width of the residual stream.
     pub hidden: usize,
-    /// Layers, each with a KV cache of its own.
+    /// Layers that attend, each with a KV cache of its own.
     pub layers: usize,
     /// This rank's query heads.
     pub heads: usize,
@@ -27,7 +27,8 @@ pub struct Config {
     pub max_context: usize,
     /// Added to the mean square in every RMS norm.
     pub norm_eps: f32,
-    /// Radians a position for each pair of channels `(i, i + head_dim / 2)`, or of [`Latent`].
+    /// Radians a position for each of `n` pairs of channels `(i, i + n)`, or for those of
+    /// [`Latent`]. Any further channels do not turn.
     pub rotary_frequencies: Vec<f32>,
     /// Multiplies `q · k`.
     pub attention_scale: f32,
@@ -39,15 +40,29 @@ pub struct Config {
     pub logit_scale: f32,
     /// Present if any layer has experts.
     pub routing: Option<Routing>,
-    /// Present if experts are picked by [`Backend::route_in_groups`](crate::Backend).
+    /// The layers that have them.
+    pub expert_layers: usize,
+    /// Present if experts are picked in groups.
     pub expert_groups: Option<ExpertGroups>,
     /// Inner channels of the expert that every token takes. Zero if there is none.
     pub shared_inner: usize,
+    /// Whether the router has one more row, last, whose sigmoid weighs that expert.
+    pub shared_gated: bool,
     /// Present if keys and values are cached compressed, as the one KV head.
     pub latent: Option<Latent>,
+    /// Whether a gate for each query channel is projected after the values. Its sigmoid multiplies
+    /// what was attended.
+    pub gated: bool,
+    /// Present if some layers keep a state in place of a KV cache.
+    pub recurrent: Option<Recurrent>,
 }
 
 impl Config {
+    /// Those that attend and those that recur.
+    pub fn all_layers(&self) -> usize {
+        self.layers + self.recurrent.map_or(0, |recurrent| recurrent.layers)
+    }
+
     /// The operations of one token's linear layers, over those of attending to one key.
     pub fn keys_per_token(&self) -> u32 {
         let sharers = match self.shard.parallelism {
@@ -55,16 +70,28 @@ impl Config {
             Parallelism::Tensor => self.shard.ranks as usize,
         };
         let inner = self.routing.map_or(self.dense_inner, |to| to.top_k * to.inner / sharers);
-        let attention: usize = self.attention_shapes().iter().map(|[rows, cols]| rows * cols).sum();
-        let linear = 2 * (attention + 3 * self.hidden * (inner + self.shared_inner));
-        linear.div_ceil(4 * self.heads * self.head_dim) as u32
+        let mixers = self.mixer_size(|[rows, cols]| rows * cols);
+        let mlps = self.all_layers() * 3 * self.hidden * (inner + self.shared_inner);
+        (mixers + mlps).div_ceil(2 * self.layers * self.heads * self.head_dim) as u32
     }
 
-    /// Rows and columns of the matrices in this rank's part of a layer's attention.
-    pub(crate) fn attention_shapes(&self) -> Vec<[usize; 2]> {
+    /// The sum of `size` over the rows and columns of this rank's matrices that attend or recur, in
+    /// all layers, but for those that are never quantised.
+    pub(crate) fn mixer_size(&self, size: impl Fn([usize; 2]) -> usize) -> usize {
+        let recurrent = self.recurrent.map_or(0, |part| {
+            let widths = [part.key_heads * part.group_width(), part.value_heads * part.value_dim];
+            part.layers * widths.map(|rows| size([rows, self.hidden])).iter().sum::<usize>()
+        });
+        recurrent + self.layers * self.attention_shapes().into_iter().map(size).sum::<usize>()
+    }
+
+    fn attention_shapes(&self) -> Vec<[usize; 2]> {
         let &Self { hidden, heads, kv_heads, head_dim, .. } = self;
         let Some(latent @ Latent { query_rank, rank, plain, value, .. }) = self.latent else {
-            return [heads, kv_heads, kv_heads, heads].map(|n| [n * head_dim, hidden]).into();
+            let gates = if self.gated { heads } else { 0 };
+            return [heads, kv_heads, kv_heads, gates, heads]
+                .map(|n| [n * head_dim, hidden])
+                .into();
         };
         vec![
             [query_rank, hidden],
@@ -121,5 +148,36 @@ impl Latent {
     /// A query head's channels: the plain ones, and then the rotary ones.
     pub fn query_width(self, config: &Config) -> usize {
         self.plain + config.head_dim - self.rank
+    }
+}
+
+/// This rank's part of the Gated DeltaNet layers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Recurrent {
+    /// How many layers there are.
+    pub layers: usize,
+    /// Query and key heads.
+    pub key_heads: usize,
+    /// The first of them, numbered as in the whole model.
+    pub first_key_head: usize,
+    /// Value heads, of which each key head serves an equal run. Each has a matrix of state.
+    pub value_heads: usize,
+    /// Channels in a query or key head.
+    pub key_dim: usize,
+    /// Channels in a value head.
+    pub value_dim: usize,
+    /// Tokens that the convolution covers.
+    pub taps: usize,
+}
+
+impl Recurrent {
+    /// Value heads to a key head.
+    pub fn group(self) -> usize {
+        self.value_heads / self.key_heads
+    }
+
+    /// Rows of [`DeltaWeights::projection`](crate::DeltaWeights) for each key head.
+    pub fn group_width(self) -> usize {
+        2 * (self.key_dim + self.group() * self.value_dim)
     }
 }

@@ -1,9 +1,10 @@
 //! A loaded model on a device, as a worker sees it: plan memory, connect to the group, reserve,
 //! tune, warm up, then step.
 
+use std::path::Path;
 use std::sync::Arc;
 
-use crate::{PageStore, Peers, Picked, Result, Step, Strategy};
+use crate::{ExpertLoad, PageStore, Peers, Picked, Result, Steering, Step, Strategy};
 
 /// The sizes for which a device sets memory aside. No step may pass them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,6 +19,8 @@ pub struct Limits {
     pub step_tokens: u32,
     /// Reads in one step, which bounds the logits. At least `rows`.
     pub step_reads: u32,
+    /// Slots of recurrent state beyond the one that each row has.
+    pub snapshots: u32,
 }
 
 /// What a device reports once its weights are loaded, and from which [`Limits`] are planned.
@@ -29,7 +32,9 @@ pub struct Profile {
     pub page_tokens: u32,
     /// Bytes in a page, all layers together.
     pub page_bytes: u64,
-    /// Bytes that this worker may still take, for workspaces and pages.
+    /// Bytes in a slot of recurrent state, all layers together. Zero if the model has none.
+    pub state_bytes: u64,
+    /// Bytes that this worker may still take, for workspaces, pages and slots.
     pub memory: u64,
     /// The limits that suit the device when memory allows and the user sets none.
     pub preferred: Limits,
@@ -62,7 +67,10 @@ pub trait Engine: Send {
     /// Bytes that are the same on every rank of one model, and that tell it from other models.
     fn identity(&self) -> &[u8];
 
-    /// Bytes that `limits` need, with the workspace of `strategy` and without pages.
+    /// The checkpoint's folder, and the size of its vocabulary.
+    fn vocabulary(&self) -> (&Path, usize);
+
+    /// Bytes that `limits` need, with the workspace of `strategy` and without pages or slots.
     fn workspace_bytes(&self, limits: &Limits, strategy: Option<Strategy>) -> u64;
 
     /// Takes the exchange workspace for `limits`, and probes every peer by writing and reading.
@@ -84,6 +92,14 @@ pub trait Engine: Send {
     /// whose role transfers.
     fn page_store(&mut self) -> Result<Arc<dyn PageStore>>;
 
+    /// Likewise the rows' recurrent states, if there are any. Each row is one of its pages.
+    fn state_store(&mut self) -> Result<Arc<dyn PageStore>>;
+
+    /// For other threads to read, if the model has experts. After `reserve`.
+    fn expert_load(&self) -> Option<Arc<dyn ExpertLoad>> {
+        None
+    }
+
     /// The kernels' tactics, measured or from a cache. After `reserve`, on one rank of a group.
     fn tune(&mut self) -> Result<Vec<u8>>;
 
@@ -100,6 +116,10 @@ pub trait Engine: Send {
     /// Every rank of a group launches every step. One that is refused leaves the peers waiting for
     /// another in its place; any other failure ends the epoch.
     fn launch(&mut self, step: &Step) -> Result<()>;
+
+    /// Lets the last step launched draw, if it is [`Step::steered`]. It must come before the next
+    /// launch and before that step's `finish`, but may follow the `finish` of the one before.
+    fn steer(&mut self, steerings: &[Steering]) -> Result<()>;
 
     /// Waits for the oldest step in flight, and answers its reads in order.
     fn finish(&mut self) -> Result<Vec<Picked>>;

@@ -2,10 +2,11 @@
 //! are mapped from the files and as a back end has taken them in: `V` is a vector, `M` a matrix
 //! and `E` a layer's MLPs.
 
-use crate::{Backend, HeadNorms, LatentWeights, MlpWeights, Result, Weight};
+use crate::{Backend, DeltaWeights, HeadNorms, LatentWeights, MlpWeights, Result, Weight};
 
 pub(crate) type Mapped = Network<Vec<f32>, Vec<Weight>, Vec<MlpWeights>>;
 pub(crate) type MappedLayer = Layer<Vec<f32>, Vec<Weight>, Vec<MlpWeights>>;
+pub(crate) type MappedAttention = Attention<Vec<f32>, Vec<Weight>>;
 pub(crate) type Loaded<B> =
     Network<<B as Backend>::Vector, <B as Backend>::Matrix, <B as Backend>::Mlps>;
 
@@ -24,10 +25,15 @@ pub(crate) struct Layer<V, M, E> {
 
 pub(crate) struct Attention<V, M> {
     pub norm: V,
-    pub qkv: M,
-    pub heads: Option<HeadNorms<V>>,
-    pub latent: Option<LatentWeights<V, M>>,
+    pub mixer: Mixer<V, M>,
     pub output: M,
+}
+
+/// How a token learns of those before it.
+pub(crate) enum Mixer<V, M> {
+    Heads { qkv: M, bias: Option<V>, norms: Option<HeadNorms<V>> },
+    Latent { qkv: M, weights: LatentWeights<V, M> },
+    Delta(DeltaWeights<V, M>),
 }
 
 pub(crate) struct FeedForward<V, M, E> {
@@ -37,33 +43,38 @@ pub(crate) struct FeedForward<V, M, E> {
     /// Present if experts are routed in groups.
     pub bias: Option<V>,
     pub mlps: E,
-    pub shared: Option<E>,
 }
 
 /// Runs the step that `device` holds, from tokens to picks.
 pub(crate) fn forward<B: Backend>(network: &Loaded<B>, device: &mut B) -> Result<()> {
     device.embed(&network.embedding)?;
+    let mut recurred = 0;
     for (index, Layer { attention, feed_forward }) in network.layers.iter().enumerate() {
-        device.project(&attention.norm, &attention.qkv)?;
-        match &attention.latent {
-            Some(latent) => device.attend_latent(index, latent)?,
-            None => device.attend(index, attention.heads.as_ref())?,
+        match &attention.mixer {
+            Mixer::Heads { qkv, bias, norms } => {
+                device.project(&attention.norm, qkv)?;
+                bias.iter().try_for_each(|bias| device.add_bias(bias))?;
+                device.attend(index - recurred, norms.as_ref())?;
+            }
+            Mixer::Latent { qkv, weights } => {
+                device.project(&attention.norm, qkv)?;
+                device.attend_latent(index - recurred, weights)?;
+            }
+            Mixer::Delta(weights) => {
+                device.recur(recurred, &attention.norm, weights)?;
+                recurred += 1;
+            }
         }
         device.add_attended(&attention.output)?;
 
-        let FeedForward { norm, router, bias, mlps, shared } = feed_forward;
-        let Some(router) = router else {
-            device.add_dense(norm, mlps)?;
-            continue;
-        };
-        if let Some(shared) = shared {
-            device.share(norm, shared)?;
+        let FeedForward { norm, router, bias, mlps } = feed_forward;
+        match router {
+            Some(router) => {
+                device.route(norm, router, bias.as_ref())?;
+                device.add_experts(mlps)?;
+            }
+            None => device.add_dense(norm, mlps)?,
         }
-        match bias {
-            Some(bias) => device.route_in_groups(norm, router, bias)?,
-            None => device.route(norm, router)?,
-        }
-        device.add_experts(mlps)?;
     }
     device.sample(&network.norm, network.head.as_ref().unwrap_or(&network.embedding))
 }
@@ -94,47 +105,70 @@ impl Mapped {
 
 impl MappedLayer {
     fn load<B: Backend>(&self, device: &mut B) -> Result<Layer<B::Vector, B::Matrix, B::Mlps>> {
-        let Attention { norm, qkv, heads, latent, output } = &self.attention;
-        let heads = match heads {
-            Some(HeadNorms { query, key }) => {
-                Some(HeadNorms { query: device.vector(query)?, key: device.vector(key)? })
-            }
-            None => None,
-        };
-        let latent = latent.as_ref().map(|LatentWeights { query, norm, keys, values }| {
-            let query = match query {
-                Some((norm, expansion)) => Some((device.vector(norm)?, device.matrix(expansion)?)),
-                None => None,
-            };
-            let (keys, values) = (device.matrix(keys)?, device.matrix(values)?);
-            Result::Ok(LatentWeights { query, norm: device.vector(norm)?, keys, values })
-        });
+        let Attention { norm, mixer, output } = &self.attention;
         let attention = Attention {
-            latent: latent.transpose()?,
             norm: device.vector(norm)?,
-            qkv: device.matrix(qkv)?,
-            heads,
+            mixer: mixer.load(device)?,
             output: device.matrix(output)?,
         };
-        let FeedForward { norm, router, bias, mlps, shared } = &self.feed_forward;
+        let FeedForward { norm, router, bias, mlps } = &self.feed_forward;
         let feed_forward = FeedForward {
             norm: device.vector(norm)?,
             router: router.as_ref().map(|router| device.matrix(router)).transpose()?,
             bias: bias.as_ref().map(|bias| device.vector(bias)).transpose()?,
             mlps: device.mlps(mlps)?,
-            shared: shared.as_ref().map(|shared| device.mlps(shared)).transpose()?,
         };
         Ok(Layer { attention, feed_forward })
     }
 
     fn bytes(&self) -> u64 {
-        let Attention { qkv, latent, output, .. } = &self.attention;
-        let latent = latent.iter().flat_map(|LatentWeights { query, keys, values, .. }| {
-            query.iter().map(|(_, expansion)| expansion).chain([keys, values])
-        });
-        let FeedForward { router, mlps, shared, .. } = &self.feed_forward;
-        bytes([qkv, output].into_iter().chain(latent).chain(router).flatten())
-            + bytes(mlps.iter().chain(shared.iter().flatten()).flat_map(MlpWeights::weights))
+        let mixer = match &self.attention.mixer {
+            Mixer::Heads { qkv, .. } => vec![qkv],
+            Mixer::Latent { qkv, weights: LatentWeights { query, keys, values, .. } } => {
+                query.iter().map(|(_, expansion)| expansion).chain([qkv, keys, values]).collect()
+            }
+            Mixer::Delta(DeltaWeights { projection, gates, .. }) => vec![projection, gates],
+        };
+        let FeedForward { router, mlps, .. } = &self.feed_forward;
+        bytes(mixer.into_iter().chain([&self.attention.output]).chain(router).flatten())
+            + bytes(mlps.iter().flat_map(MlpWeights::weights))
+    }
+}
+
+impl Mixer<Vec<f32>, Vec<Weight>> {
+    fn load<B: Backend>(&self, device: &mut B) -> Result<Mixer<B::Vector, B::Matrix>> {
+        Ok(match self {
+            Self::Heads { qkv, bias, norms } => Mixer::Heads {
+                norms: match norms {
+                    Some(HeadNorms { query, key }) => {
+                        Some(HeadNorms { query: device.vector(query)?, key: device.vector(key)? })
+                    }
+                    None => None,
+                },
+                qkv: device.matrix(qkv)?,
+                bias: bias.as_ref().map(|bias| device.vector(bias)).transpose()?,
+            },
+            Self::Latent { qkv, weights } => Mixer::Latent {
+                qkv: device.matrix(qkv)?,
+                weights: LatentWeights {
+                    query: match &weights.query {
+                        Some((norm, up)) => Some((device.vector(norm)?, device.matrix(up)?)),
+                        None => None,
+                    },
+                    norm: device.vector(&weights.norm)?,
+                    keys: device.matrix(&weights.keys)?,
+                    values: device.matrix(&weights.values)?,
+                },
+            },
+            Self::Delta(weights) => Mixer::Delta(DeltaWeights {
+                projection: device.matrix(&weights.projection)?,
+                gates: device.matrix(&weights.gates)?,
+                convolution: device.vector(&weights.convolution)?,
+                decay: device.vector(&weights.decay)?,
+                bias: device.vector(&weights.bias)?,
+                norm: device.vector(&weights.norm)?,
+            }),
+        })
     }
 }
 

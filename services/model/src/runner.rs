@@ -1,12 +1,13 @@
 //! The one [`Engine`]: a network on a back end, behind the guard that checks its steps.
 
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::guard::Guard;
 use crate::network::{Loaded, forward};
 use crate::{
-    Backend, Checkpoint, Chunk, Engine, Error, Input, Limits, Page, PageStore, Peers, Pick, Picked,
-    Profile, Read, Result, Row, Sampling, Shape, Step, Strategy,
+    Backend, Checkpoint, Chunk, Engine, Error, ExpertLoad, Input, Limits, Page, PageStore, Peers,
+    Pick, Picked, Profile, Read, Result, Row, Sampling, Shape, Snapshots, Steering, Step, Strategy,
 };
 
 /// Puts a checkpoint on a back end that was made for its config. `progress` is given the bytes
@@ -23,6 +24,7 @@ pub fn load<B: Backend + 'static>(
         backend,
         network,
         identity: checkpoint.identity.clone(),
+        folder: checkpoint.folder.clone(),
         vocab,
         guard: None,
         depth,
@@ -36,6 +38,7 @@ struct Runner<B: Backend> {
     backend: B,
     network: Loaded<B>,
     identity: Vec<u8>,
+    folder: PathBuf,
     vocab: u32,
     /// Present once memory is reserved.
     guard: Option<Guard>,
@@ -64,6 +67,10 @@ impl<B: Backend> Engine for Runner<B> {
 
     fn identity(&self) -> &[u8] {
         &self.identity
+    }
+
+    fn vocabulary(&self) -> (&Path, usize) {
+        (&self.folder, self.vocab as usize)
     }
 
     fn workspace_bytes(&self, limits: &Limits, strategy: Option<Strategy>) -> u64 {
@@ -103,6 +110,14 @@ impl<B: Backend> Engine for Runner<B> {
         self.backend.page_store()
     }
 
+    fn state_store(&mut self) -> Result<Arc<dyn PageStore>> {
+        self.backend.state_store()
+    }
+
+    fn expert_load(&self) -> Option<Arc<dyn ExpertLoad>> {
+        self.backend.expert_load()
+    }
+
     fn tune(&mut self) -> Result<Vec<u8>> {
         self.backend.tune()
     }
@@ -126,9 +141,10 @@ impl<B: Backend> Engine for Runner<B> {
             input: Input::Tokens((row * tokens..(row + 1) * tokens).map(id).collect()),
             new_pages: vec![Page(0); pages],
             reads: vec![Read { offset: tokens.saturating_sub(1), pick, logprobs: None }],
+            snapshots: Snapshots::default(),
         };
         let chunks = (0..sequences).map(chunk).collect();
-        self.launch(&Step { chunks, group_tokens: sequences * tokens })?;
+        self.launch(&Step { chunks, group_tokens: sequences * tokens, steered: false })?;
         self.guard()?.forget();
         self.finish().map(drop)
     }
@@ -148,7 +164,16 @@ impl<B: Backend> Engine for Runner<B> {
         Ok(())
     }
 
+    fn steer(&mut self, steerings: &[Steering]) -> Result<()> {
+        self.guard()?.check_steerings(steerings)?;
+        let steered = self.backend.steer(steerings);
+        self.abort_unless(steered)
+    }
+
     fn finish(&mut self) -> Result<Vec<Picked>> {
+        if self.in_flight == 1 {
+            self.guard()?.check_steered()?;
+        }
         let idle = || Error::Step("none is in flight".into());
         self.in_flight = self.in_flight.checked_sub(1).ok_or_else(idle)?;
         let finished = self.backend.finish();

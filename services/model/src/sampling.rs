@@ -1,6 +1,7 @@
 //! The rule by which every back end draws a token.
 //!
-//! Logits are divided by the temperature. Top-k keeps those at least as large as the k-th. Of
+//! Logits are [steered](crate::Steering) and divided by the temperature. Min-p keeps those whose
+//! probability is at least p times the largest. Top-k keeps those at least as large as the k-th. Of
 //! these, top-p keeps the largest down to the one that brings their share of the probability to p,
 //! with its ties. The token is the one kept whose logit plus [`gumbel`] noise is largest, so a draw
 //! depends only on the seed and the position. Equal values go to the lower id.
@@ -14,13 +15,15 @@ pub struct Sampling {
     pub top_k: u32,
     /// In (0, 1]. One keeps all.
     pub top_p: f32,
+    /// In [0, 1]. Zero keeps all.
+    pub min_p: f32,
     /// Selects the noise.
     pub seed: u64,
 }
 
 impl Sampling {
     /// Always the likeliest token.
-    pub const GREEDY: Self = Self { temperature: 0.0, top_k: 0, top_p: 1.0, seed: 0 };
+    pub const GREEDY: Self = Self { temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, seed: 0 };
 
     /// The key to the noise for the token that follows the one at `position`.
     pub fn key(&self, position: u32) -> u64 {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::group::part;
-use crate::{Config, Error, Parallelism, Result, SCALE_BLOCK, Shard};
+use crate::{Config, Error, Parallelism, Recurrent, Result, SCALE_BLOCK, Shard};
 
 /// A dense bf16 MLP is cut at multiples of this many channels, which is the depth of a GPU's tile.
 const BF16_CUT: usize = 64;
@@ -19,6 +19,8 @@ pub(crate) struct Split {
     /// Inner channels of a dense MLP.
     pub dense: Range<usize>,
     pub experts: Range<usize>,
+    /// Of a recurrent layer.
+    pub key_heads: Range<usize>,
 }
 
 impl Split {
@@ -33,7 +35,8 @@ impl Split {
         let [queries, keys] = head_channels(&whole, sliced);
         let cuts = part(whole.dense_inner.div_ceil(cut), sliced.rank as _, sliced.ranks as _);
         let dense = cuts.start * cut..whole.dense_inner.min(cuts.end * cut);
-        Ok(Self { whole, shard, queries, keys, dense, experts })
+        let key_heads = key_heads(&whole, sliced);
+        Ok(Self { whole, shard, queries, keys, dense, experts, key_heads })
     }
 
     /// The model as this rank sees it.
@@ -44,6 +47,12 @@ impl Split {
             kv_heads: self.keys.len() / self.whole.head_dim,
             first_kv_head: self.keys.start / self.whole.head_dim,
             dense_inner: self.dense.len(),
+            recurrent: self.whole.recurrent.map(|whole| Recurrent {
+                key_heads: self.key_heads.len(),
+                first_key_head: self.key_heads.start,
+                value_heads: self.key_heads.len() * whole.group(),
+                ..whole
+            }),
             ..self.whole.clone()
         }
     }
@@ -73,8 +82,27 @@ fn obstacle(whole: &Config, shard: Shard, cut: usize, fp8: bool) -> Option<Strin
         _ if (1..ranks).contains(&dense_inner.div_ceil(cut)) => {
             format!("a dense MLP of {dense_inner} channels is cut only at multiples of {cut}")
         }
-        _ => return None,
+        _ => return recurrent_obstacle(whole, shard, fp8),
     })
+}
+
+fn recurrent_obstacle(whole: &Config, shard: Shard, fp8: bool) -> Option<String> {
+    let recurrent = whole.recurrent?;
+    let widths = [recurrent.group_width(), recurrent.group() * recurrent.value_dim];
+    let cuts_a_block = |rank| {
+        widths
+            .iter()
+            .any(|width| !(key_heads(whole, rank).start * width).is_multiple_of(SCALE_BLOCK))
+    };
+    if recurrent.key_heads < shard.ranks as usize {
+        return Some(format!("its recurrent layers have only {} key heads", recurrent.key_heads));
+    }
+    let cut = fp8 && shard.group().any(cuts_a_block);
+    cut.then(|| format!("its recurrent heads would cut an FP8 block of {SCALE_BLOCK}"))
+}
+
+fn key_heads(whole: &Config, shard: Shard) -> Range<usize> {
+    part(whole.recurrent.map_or(0, |all| all.key_heads), shard.rank as _, shard.ranks as _)
 }
 
 /// A rank's query channels and key channels. With more ranks than KV heads, several ranks keep a

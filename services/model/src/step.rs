@@ -14,6 +14,11 @@ pub struct Row(pub u32);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Page(pub u32);
 
+/// A slot that keeps a [`Recurrent`](crate::Recurrent) state as it was at some position. A running
+/// sequence's own state is in the slot of its row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Snapshot(pub u32);
+
 /// One forward pass. It may be empty, and then writes nothing, but still serves the rank's peers.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Step {
@@ -22,6 +27,8 @@ pub struct Step {
     /// The most tokens that any rank of the group has in this step. A rank's own count stands in
     /// for a smaller one, so zero will do for a group of one.
     pub group_tokens: u32,
+    /// Whether its draws wait for [`Engine::steer`](crate::Engine::steer).
+    pub steered: bool,
 }
 
 /// The new tokens of one sequence.
@@ -39,6 +46,27 @@ pub struct Chunk {
     pub new_pages: Vec<Page>,
     /// The new tokens whose logits are wanted, in rising order.
     pub reads: Vec<Read>,
+    /// Empty unless the model is recurrent.
+    pub snapshots: Snapshots,
+}
+
+/// A chunk's recurrent state starts from zero if nothing is cached, else from `restore`, else from
+/// its row's. It always ends in its row's. No step restores a snapshot that it saves.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Snapshots {
+    /// Holds the state after the cached tokens.
+    pub restore: Option<Snapshot>,
+    /// A copy to take on the way.
+    pub save: Option<Save>,
+}
+
+/// A copy of a state within a chunk.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Save {
+    /// The chunk's tokens that it covers: at least one, and perhaps all.
+    pub tokens: u32,
+    /// Where it goes.
+    pub to: Snapshot,
 }
 
 /// Where a chunk's tokens come from.

@@ -54,7 +54,7 @@ impl FromStr for Transport {
 pub struct CacheLayout {
     /// Names the element type and the order of elements within a head.
     pub format: String,
-    /// Tokens in a page.
+    /// Tokens in a page. Zero in a store of recurrent states, whose pages are rows.
     pub page_tokens: u32,
     /// Bytes of one KV head of one page, all layers together.
     pub head_bytes: usize,

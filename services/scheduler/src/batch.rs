@@ -105,6 +105,7 @@ impl Batch {
     /// The step and its record, unless it is empty.
     pub fn close(self) -> Option<(Step, Flight)> {
         let flight = Flight { parts: self.parts, retired: Vec::new() };
-        (!self.chunks.is_empty()).then_some((Step { chunks: self.chunks, group_tokens: 0 }, flight))
+        (!self.chunks.is_empty())
+            .then_some((Step { chunks: self.chunks, group_tokens: 0, steered: false }, flight))
     }
 }

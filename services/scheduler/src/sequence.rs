@@ -129,7 +129,14 @@ impl Running {
 
     fn chunk(&mut self, input: Input, reads: Vec<Read>, page_tokens: u32) -> Chunk {
         let row = self.holding.row.tenancy().row;
-        let mut chunk = Chunk { row, cached: self.planned, input, new_pages: Vec::new(), reads };
+        let mut chunk = Chunk {
+            row,
+            cached: self.planned,
+            input,
+            new_pages: Vec::new(),
+            reads,
+            snapshots: Default::default(),
+        };
         self.planned = chunk.end();
         let reached = self.planned.div_ceil(page_tokens) as usize;
         let unlisted = &self.holding.pages[self.listed..reached];

@@ -35,7 +35,13 @@ impl Lockstep {
         let (mut own, epoch) = (planned.unwrap_or_default(), self.mesh.epoch);
         let shared = self.parallelism == Parallelism::Tensor;
         let chunks = own.chunks.iter().filter(|_| shared).map(Into::into).collect();
-        let proposal = Proposal { epoch, step: self.step, tokens: own.tokens() as u32, chunks };
+        let proposal = Proposal {
+            epoch,
+            step: self.step,
+            tokens: own.tokens() as u32,
+            chunks,
+            steered: own.steered,
+        };
         for (rank, part) in self.tell_all(proposal.encode_to_vec().into())?.into_iter().enumerate()
         {
             let heard = Proposal::decode(part).ok();

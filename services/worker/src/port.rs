@@ -39,17 +39,18 @@ impl Port {
         self.orders.blocking_recv().ok_or(Halt::Closed)
     }
 
-    /// Sleeps until there is an order, or the bell rings, or there is `room` if that is wanted.
+    /// Sleeps until there is an order, or a bell rings, or there is `room` if that is wanted.
     pub fn sleep(
         &mut self,
         room: bool,
-        bell: Option<&Notify>,
+        bells: [Option<&Notify>; 2],
     ) -> Result<Option<order::Kind>, Halt> {
         futures::executor::block_on(async {
             tokio::select! {
                 biased;
                 order = self.orders.recv() => order.map(Some).ok_or(Halt::Closed),
-                Some(()) = OptionFuture::from(bell.map(Notify::notified)) => Ok(None),
+                Some(()) = OptionFuture::from(bells[0].map(Notify::notified)) => Ok(None),
+                Some(()) = OptionFuture::from(bells[1].map(Notify::notified)) => Ok(None),
                 permit = self.reports.reserve(), if room => {
                     permit.map(|_| None).or(Err(Halt::Closed))
                 }

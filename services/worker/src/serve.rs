@@ -76,7 +76,7 @@ impl Rank {
         }
         let Some(planned) = self.flights.pop_front() else {
             let unsent = !self.report(port)?;
-            let order = port.sleep(unsent, group.map(|group| &group.mesh.bell))?;
+            let order = port.sleep(unsent, [group.map(|group| &group.mesh.bell), None])?;
             return order.map_or(Ok(()), |order| self.obey(order));
         };
         let answers = port.pulse.watched(|| engine.finish())?;
@@ -147,7 +147,8 @@ mod tests {
 
     #[test]
     fn steps_go_on_while_reports_find_no_room_and_then_leave_together() {
-        let limits = Limits { rows: 1, pages: 8, context: 16, step_tokens: 4, step_reads: 1 };
+        let limits =
+            Limits { rows: 1, pages: 8, context: 16, step_tokens: 4, step_reads: 1, snapshots: 0 };
         let mut engine = Fake::new(limits, 4, 1);
         engine.reserve(&limits).unwrap();
         let ((inbox, orders), (reports, mut outbox)) = (mpsc::channel(1), mpsc::channel(1));

@@ -35,6 +35,7 @@ impl Cluster {
             }
             (Some(Kind::Offered(offered)), _) => self.offered(id, offered),
             (Some(Kind::Refused(reason)), _) => self.end(id, Some(Err(Failure::Internal(reason)))),
+            (Some(Kind::Stuck(cause)), _) => self.end(id, Some(Err(Failure::Grammar(cause)))),
             (Some(Kind::Ended(ending)), Some(request)) => {
                 if request.prefilled(*now) {
                     timings.push((id, request.timing));

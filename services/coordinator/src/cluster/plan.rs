@@ -95,7 +95,7 @@ impl Planner {
         }
         let (step_tokens, step_reads) =
             (preferred.step_tokens.max(rows), preferred.step_reads.max(rows));
-        let wanted = Limits { rows, pages, context, step_tokens, step_reads };
+        let wanted = Limits { rows, pages, context, step_tokens, step_reads, snapshots: 0 };
         Ok(Self { profile, wanted, cache_is_set: settings.cache_tokens.is_some() })
     }
 

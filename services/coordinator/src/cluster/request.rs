@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use baton_model::Picked;
+use baton_model::{Picked, Rules};
 use baton_proto::v1::cluster::Submit;
 use tracing::Span;
 
@@ -18,6 +18,8 @@ const TOKENS_TO_CLEAR: usize = 4;
 pub struct Request {
     /// Its prompt grows by each token emitted, and its `prompt_logprobs` is unset once answered.
     job: Job,
+    /// Its leading tokens that were not generated.
+    prompt: usize,
     length: u32,
     started: bool,
     /// The prompt's scores so far, until they are complete.
@@ -51,6 +53,7 @@ impl Request {
         let length = job.max_tokens.map_or(context, |output| prompt as u32 + output);
         Ok(Self {
             stage: (Stage::Queue, Stage::Queue.span(&job.span)),
+            prompt: prompt.saturating_sub(job.generated as usize),
             job,
             length,
             started: false,
@@ -92,6 +95,10 @@ impl Request {
 
     pub fn tokens_left(&self) -> u32 {
         self.length.saturating_sub(self.tokens().len() as u32)
+    }
+
+    pub fn priority(&self) -> i32 {
+        self.job.priority
     }
 
     pub fn has_deadline(&self) -> bool {
@@ -137,6 +144,11 @@ impl Request {
             sampling: Some(self.job.sampling.into()),
             stop_tokens: self.job.stop_tokens.clone(),
             logprobs: self.job.logprobs.map(u32::from),
+            rules: (self.job.rules != Rules::default())
+                .then(|| Box::new(self.job.rules.clone().into())),
+            generated: (prompt - self.prompt) as u32,
+            priority: self.priority(),
+            cache_salt: self.job.cache_salt.clone(),
             ..Submit::default()
         }
     }

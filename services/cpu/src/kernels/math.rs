@@ -8,13 +8,14 @@ use crate::buffer::LINE;
 /// Compiles a body once for each instruction set, and runs the best.
 macro_rules! vectorized {
     ($($body:tt)*) => {
-        dispatch(#[inline(always)] || { $($body)* })
+        $crate::kernels::math::dispatch(#[inline(always)] || { $($body)* })
     };
 }
+pub(super) use vectorized;
 
 /// The `FnOnce` bound matters: any other closure is called through a shim that is not inlined.
 #[inline(always)]
-fn dispatch<T>(body: impl FnOnce() -> T) -> T {
+pub fn dispatch<T>(body: impl FnOnce() -> T) -> T {
     pulp::Arch::new().dispatch(body)
 }
 
@@ -29,7 +30,7 @@ pub fn rms_norm(row: &mut [f32], weight: &[f32], eps: f32) {
     }
 }
 
-/// Turns each pair of channels `(i, i + half)` by the angle whose sine and cosine are `turns[i]`.
+/// Turns each pair of channels `(i, i + turns.len())` by the angle whose sine and cosine are `turns[i]`.
 pub fn rotate(head: &mut [f32], turns: &[(f32, f32)]) {
     vectorized! {
         let (low, high) = head.split_at_mut(turns.len());
@@ -44,6 +45,11 @@ pub fn rotate_neighbours(channels: &mut [f32], turns: &[(f32, f32)], gain: f32) 
     for ([a, b], (sin, cos)) in channels.as_chunks_mut().0.iter_mut().zip(turns) {
         (*a, *b) = (gain * (*a * cos - *b * sin), gain * (*b * cos + *a * sin));
     }
+}
+
+#[inline(always)]
+pub fn sigmoid(x: f32) -> f32 {
+    (1.0 + exp(-x)).recip()
 }
 
 /// `out = silu(gate) * up`.

@@ -4,6 +4,7 @@
 //! Whatever a kernel calls must be inlined into it, or it is compiled without those instructions.
 
 pub mod attend;
+pub mod delta;
 pub mod format;
 pub mod math;
 pub mod multiply;

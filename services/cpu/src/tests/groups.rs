@@ -7,7 +7,8 @@ use half::{bf16, f16};
 use super::ranks::Ranks;
 use super::*;
 
-const WITH_EXPERTS: [Seeded; 6] = [
+const WITH_EXPERTS: [Seeded; 7] = [
+    Seeded::Qwen3Next,
     Seeded::DeepSeekV3,
     Seeded::DeepSeekV3Fp8,
     Seeded::Mixtral,
@@ -66,7 +67,7 @@ fn full_batches_from_every_rank_may_all_route_to_one() {
 #[test]
 fn tensor_parallel_ranks_agree_to_the_bit_and_stay_close_to_one_rank() {
     let text = random_text(&mut fastrand::Rng::with_seed(6), 40);
-    for (model, most) in Seeded::ALL.into_iter().zip([3, 4, 4, 3, 3, 4, 4, 4, 3]) {
+    for (model, most) in Seeded::ALL.into_iter().zip([3, 4, 4, 3, 3, 4, 4, 4, 3, 4, 4, 2]) {
         let draft = model.draft();
         let expected = score_alone(&draft, &text);
         for ranks in 2..=most {

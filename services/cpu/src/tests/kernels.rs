@@ -7,7 +7,7 @@ use pulp::Arch;
 use rayon::prelude::*;
 
 use super::*;
-use crate::cache::Cache;
+use crate::cache::{Head, cache};
 use crate::kernels::attend::{Attend, MAX_QUERIES, Query};
 use crate::product::{Inputs, Products};
 use crate::routes::Routes;
@@ -92,9 +92,9 @@ fn attention_is_right_for_any_head_size_length_and_count_of_queries() {
     let (pages, scale) = ([5, 0, 3, 1, 4].map(Page), 0.2);
     for (head_dim, length) in [(2, 6), (64, 16), (80, 17), (100, 63), (128, 67)] {
         let config = Config { head_dim, ..Config::read(dir.path()).unwrap() };
-        let cache = Cache::new(&config, 6).unwrap();
+        let cache = cache(&config, 6).unwrap();
         let mut layer = cache.layer(0);
-        let head = &mut layer.heads().collect::<Vec<_>>()[0];
+        let head = &mut Head::new(layer.heads().collect::<Vec<_>>().remove(0), &config);
         let rows = |kind| (0..length).map(|at| centred(&format!("{kind}{at}"), head_dim)).collect();
         let [channels, keys, values]: [Vec<_>; 3] = ["q", "k", "v"].map(rows);
         for at in 0..length {
@@ -133,7 +133,7 @@ fn a_cache_gives_back_the_heads_that_it_took_and_refuses_what_it_lacks() {
     let dir = tempfile::tempdir().unwrap();
     Seeded::GraniteMoe.write(dir.path()).unwrap();
     let config = Config { first_kv_head: 2, layers: 1, ..Config::read(dir.path()).unwrap() };
-    let cache = Cache::new(&config, 4).unwrap();
+    let cache = cache(&config, 4).unwrap();
     let size = cache.layout().head_bytes;
     let blocks: Vec<_> = (1..=4).flat_map(|block| vec![block; size]).collect();
     cache.write(Span { pages: &[Page(3), Page(1)], heads: 2..4 }, &blocks).unwrap();

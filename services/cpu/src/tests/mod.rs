@@ -19,7 +19,7 @@ use crate::cache::PAGE_TOKENS;
 use crate::machine::Machine;
 
 const LIMITS: Limits =
-    Limits { rows: 4, pages: 32, context: 128, step_tokens: 160, step_reads: 128 };
+    Limits { rows: 4, pages: 32, context: 128, step_tokens: 160, step_reads: 128, snapshots: 2 };
 const GREEDY: Pick = Pick::Sample(Sampling::GREEDY);
 
 fn engine(draft: &Draft, cores: usize) -> Box<dyn Engine> {
@@ -42,7 +42,7 @@ fn random_text(rng: &mut fastrand::Rng, len: usize) -> Vec<u32> {
 }
 
 fn run(engine: &mut dyn Engine, chunks: Vec<Chunk>) -> Vec<Picked> {
-    engine.launch(&Step { chunks, group_tokens: 0 }).unwrap();
+    engine.launch(&Step { chunks, group_tokens: 0, steered: false }).unwrap();
     engine.finish().unwrap()
 }
 
@@ -61,8 +61,14 @@ impl Sequence {
     /// The next chunk, which lists only the pages that it opens.
     fn chunk(&mut self, input: Input, reads: Vec<Read>) -> Chunk {
         let pages = |tokens: u32| (tokens as usize).div_ceil(PAGE_TOKENS);
-        let mut chunk =
-            Chunk { row: self.row, cached: self.cached, input, new_pages: vec![], reads };
+        let mut chunk = Chunk {
+            row: self.row,
+            cached: self.cached,
+            input,
+            new_pages: vec![],
+            reads,
+            snapshots: Default::default(),
+        };
         chunk.new_pages = self.pages[pages(self.cached)..pages(chunk.end())].to_vec();
         self.cached = chunk.end();
         chunk

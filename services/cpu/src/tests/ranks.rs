@@ -39,7 +39,7 @@ impl Ranks {
         let tokens = |chunks: &Vec<Chunk>| chunks.iter().map(Chunk::tokens).sum();
         let group_tokens = chunks.iter().map(tokens).max().unwrap();
         self.each(|rank, engine| {
-            engine.launch(&Step { chunks: chunks[rank].clone(), group_tokens })?;
+            engine.launch(&Step { chunks: chunks[rank].clone(), group_tokens, steered: false })?;
             engine.finish()
         })
     }

@@ -10,11 +10,12 @@ use crate::sampler::pick;
 const PROBABILITIES: [f32; 6] = [0.05, 0.4, 0.1, 0.25, 0.1, 0.1];
 
 fn sampling(temperature: f32, top_k: u32, top_p: f32) -> Sampling {
-    Sampling { temperature, top_k, top_p, seed: 7 }
+    Sampling { temperature, top_k, top_p, min_p: 0.0, seed: 7 }
 }
 
 fn draw(logits: &[f32], sampling: Sampling, position: u32) -> u32 {
-    pick(logits, &Read { offset: 0, pick: Pick::Sample(sampling), logprobs: None }, position).token
+    pick(logits, &Read { offset: 0, pick: Pick::Sample(sampling), logprobs: None }, None, position)
+        .token
 }
 
 fn draws(sampling: Sampling, count: u32) -> impl Iterator<Item = u32> {
@@ -88,7 +89,7 @@ fn nan_logits_still_give_a_token_of_the_vocabulary() {
 #[test]
 fn logprobs_ignore_temperature_and_filters() {
     let read = Read { offset: 0, pick: Pick::Sample(sampling(0.3, 1, 0.5)), logprobs: Some(3) };
-    let picked = pick(&PROBABILITIES.map(|p| p.ln() + 9.0), &read, 0);
+    let picked = pick(&PROBABILITIES.map(|p| p.ln() + 9.0), &read, None, 0);
     assert_eq!(picked.top.iter().map(|&(id, _)| id).collect::<Vec<_>>(), [1, 3, 2]);
     for (id, logprob) in picked.top.into_iter().chain([(picked.token, picked.logprob.unwrap())]) {
         assert!((logprob.exp() - PROBABILITIES[id as usize]).abs() < 1e-6);

@@ -14,7 +14,7 @@ fn good() -> Chunk {
 }
 
 fn refusal(engine: &mut dyn Engine, chunks: Vec<Chunk>) -> String {
-    match engine.launch(&Step { chunks, group_tokens: 0 }) {
+    match engine.launch(&Step { chunks, group_tokens: 0, steered: false }) {
         Err(Error::Step(reason)) => reason,
         other => panic!("the step was not refused: {other:?}"),
     }
@@ -62,7 +62,7 @@ fn a_step_outside_the_limits_is_refused_by_name_and_harms_nothing() {
 fn steps_in_flight_are_counted() {
     let mut engine = engine(&Seeded::Llama.draft(), 1);
     assert!(matches!(engine.finish(), Err(Error::Step(_))));
-    engine.launch(&Step { chunks: vec![good()], group_tokens: 0 }).unwrap();
+    engine.launch(&Step { chunks: vec![good()], group_tokens: 0, steered: false }).unwrap();
     assert!(refusal(&mut *engine, vec![]).contains("in flight"));
     assert_eq!(engine.finish().unwrap().len(), 1);
 }
@@ -106,10 +106,11 @@ fn the_config_alone_foretells_the_bytes_that_each_rank_loads() {
         let dir = tempfile::tempdir().unwrap();
         model.write(dir.path()).unwrap();
         let bytes = |shard| baton_model::weight_bytes(dir.path(), shard).unwrap();
-        let three = |parallelism| Shard { rank: 0, ranks: 3, parallelism }.group();
+        let ranks = if model == Seeded::Qwen3NextFp8 { 2 } else { 3 };
+        let group = |parallelism| Shard { rank: 0, ranks, parallelism }.group();
         let routed = Config::read(dir.path()).unwrap().routing.is_some();
-        let data = three(Parallelism::Data).filter(|_| routed);
-        for shard in three(Parallelism::Tensor).chain(data).chain([Shard::ALONE]) {
+        let data = group(Parallelism::Data).filter(|_| routed);
+        for shard in group(Parallelism::Tensor).chain(data).chain([Shard::ALONE]) {
             let (checkpoint, mut loaded) = (Checkpoint::open(dir.path(), shard).unwrap(), 0);
             let cpu = Cpu::new(checkpoint.config(), 1).unwrap();
             baton_model::load(&checkpoint, cpu, &mut |done, _| loaded = done).unwrap();

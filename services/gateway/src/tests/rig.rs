@@ -66,6 +66,7 @@ impl Rig {
             context: CONTEXT,
             step_tokens: 64,
             step_reads: 64,
+            snapshots: 0,
         };
         loop {
             let answer = match worker.order().await {

@@ -5,9 +5,9 @@ use std::ops::Range;
 
 use crate::checkpoint::Reader;
 use crate::checkpoint::settings::Settings;
-use crate::network::{Attention, FeedForward};
+use crate::network::FeedForward;
 use crate::split::Split;
-use crate::{Config, Error, HeadNorms, MlpWeights, Result, Weight};
+use crate::{Error, MlpWeights, Result, Weight};
 
 type MappedFeedForward = FeedForward<Vec<f32>, Vec<Weight>, Vec<MlpWeights>>;
 
@@ -24,28 +24,6 @@ pub(super) struct Blocks<'a, 'c> {
 }
 
 impl Blocks<'_, '_> {
-    /// Grouped-query attention.
-    pub fn attention(&mut self) -> Result<Attention<Vec<f32>, Vec<Weight>>> {
-        let Split { whole, queries, keys, .. } = self.split;
-        let &Config { hidden, heads, kv_heads, head_dim, .. } = whole;
-        let qkv = vec![
-            self.rows("self_attn.q_proj", heads * head_dim, queries)?,
-            self.rows("self_attn.k_proj", kv_heads * head_dim, keys)?,
-            self.rows("self_attn.v_proj", kv_heads * head_dim, keys)?,
-        ];
-        self.one_type("self_attn", &qkv)?;
-        let output = vec![self.columns("self_attn.o_proj", heads * head_dim, queries)?];
-        let norm = self.vector("input_layernorm", hidden)?;
-        Ok(Attention { norm, qkv, heads: None, latent: None, output })
-    }
-
-    /// Attention that norms each query and key head.
-    pub fn normed_attention(&mut self) -> Result<Attention<Vec<f32>, Vec<Weight>>> {
-        let query = self.vector("self_attn.q_norm", self.split.whole.head_dim)?;
-        let key = self.vector("self_attn.k_norm", self.split.whole.head_dim)?;
-        Ok(Attention { heads: Some(HeadNorms { query, key }), ..self.attention()? })
-    }
-
     /// One MLP for every token.
     pub fn dense(&mut self) -> Result<MappedFeedForward> {
         let mlp = self.mlp("mlp", PROJECTIONS, self.split.whole.dense_inner, &self.split.dense)?;
@@ -93,17 +71,26 @@ impl Blocks<'_, '_> {
         self.feed_forward(Some(router), self.split.experts.clone().map(expert).collect())
     }
 
-    /// The expert that every token takes.
-    pub fn shared_expert(&mut self, module: &str) -> Result<Vec<MlpWeights>> {
+    /// Follows the routed experts with the one that every token takes.
+    pub fn add_shared_expert(&mut self, to: &mut MappedFeedForward, module: &str) -> Result<()> {
         let inner = self.split.whole.shared_inner;
-        let mlp = self.mlp(module, PROJECTIONS, inner, &(0..inner))?;
-        self.one_type(module, mlp.weights())?;
-        Ok(vec![mlp])
+        to.mlps.push(self.mlp(module, PROJECTIONS, inner, &(0..inner))?);
+        self.one_type("mlp", to.mlps.iter().flat_map(MlpWeights::weights))
+    }
+
+    /// Follows the router's rows with the one that weighs the shared expert.
+    pub fn add_shared_gate(&mut self, to: &mut MappedFeedForward, module: &str) -> Result<()> {
+        let gate = self.reader.bf16(&self.path(module), 1, self.split.whole.hidden)?.values;
+        for Weight { values, .. } in to.router.iter_mut().flatten() {
+            (values.rows, values.bytes) =
+                (values.rows + 1, [&values.bytes[..], &gate.bytes].concat().into());
+        }
+        Ok(())
     }
 
     /// A number for each expert.
     pub fn router_bias(&mut self, tensor: &str) -> Result<Vec<f32>> {
-        self.reader.floats(&self.path(tensor), self.expert_shape().0)
+        self.reader.floats(&self.path(tensor), &[self.expert_shape().0])
     }
 
     fn feed_forward(
@@ -115,8 +102,8 @@ impl Blocks<'_, '_> {
         self.one_type("mlp", mlps.iter().flat_map(MlpWeights::weights))?;
         let router = router.map(|name| self.reader.bf16(&self.path(name), count, hidden));
         let router = router.transpose()?.map(|router| vec![router]);
-        let norm = self.vector("post_attention_layernorm", hidden)?;
-        Ok(FeedForward { norm, router, bias: None, mlps, shared: None })
+        let norm = self.norm("post_attention_layernorm", hidden)?;
+        Ok(FeedForward { norm, router, bias: None, mlps })
     }
 
     fn mlp(
@@ -165,8 +152,8 @@ impl Blocks<'_, '_> {
         self.reader.linear(&self.path(module), [hidden, cols], [&(0..hidden), own])
     }
 
-    pub fn vector(&mut self, module: &str, len: usize) -> Result<Vec<f32>> {
-        self.reader.vector(&self.path(module), len)
+    pub fn norm(&mut self, module: &str, len: usize) -> Result<Vec<f32>> {
+        self.reader.norm(&self.path(module), len)
     }
 
     pub fn path(&self, module: &str) -> String {

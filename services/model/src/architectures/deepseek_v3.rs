@@ -5,11 +5,11 @@ use super::blocks::PROJECTIONS;
 use super::rotary::Rotary;
 use super::{Architecture, Blocks, keys};
 use crate::checkpoint::settings::{MAX_SIZE, Settings, invalid};
-use crate::network::{FeedForward, Layer, MappedLayer};
+use crate::network::{Layer, MappedLayer};
 use crate::{Config, ExpertGroups, Latent, Result, Routing};
 
 pub(super) const ARCHITECTURE: Architecture =
-    Architecture { model_type: "deepseek_v3", config, has_experts, layer };
+    Architecture { model_type: "deepseek_v3", zero_centred: false, config, has_experts, layer };
 
 fn config(settings: &Settings) -> Result<Config> {
     settings.only("scoring_func", "sigmoid")?;
@@ -30,11 +30,9 @@ fn config(settings: &Settings) -> Result<Config> {
     };
     let mut config = Config {
         kv_heads: 1,
-        head_dim: latent.rank + turned,
         attention_scale: rotary.latent_gain.powi(2) / ((latent.plain + turned) as f32).sqrt(),
-        rotary_frequencies: rotary.frequencies,
         latent: Some(latent),
-        ..keys::decoder(&settings.or([("head_dim", turned.into())]), None)?
+        ..keys::rotating(settings, latent.rank + turned, rotary, None)?
     };
     if has_experts(settings, config.layers - 1)? {
         let normalize = settings.get("norm_topk_prob")?.unwrap_or(true);
@@ -67,11 +65,10 @@ fn has_experts(settings: &Settings, layer: usize) -> Result<bool> {
 
 fn layer(blocks: &mut Blocks) -> Result<MappedLayer> {
     let feed_forward = if has_experts(blocks.settings, blocks.index)? {
-        FeedForward {
-            bias: Some(blocks.router_bias("mlp.gate.e_score_correction_bias")?),
-            shared: Some(blocks.shared_expert("mlp.shared_experts")?),
-            ..blocks.experts("mlp", PROJECTIONS)?
-        }
+        let mut experts = blocks.experts("mlp", PROJECTIONS)?;
+        experts.bias = Some(blocks.router_bias("mlp.gate.e_score_correction_bias")?);
+        blocks.add_shared_expert(&mut experts, "mlp.shared_experts")?;
+        experts
     } else {
         blocks.dense()?
     };

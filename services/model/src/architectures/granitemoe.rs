@@ -5,8 +5,13 @@ use crate::checkpoint::settings::Settings;
 use crate::network::{Layer, MappedLayer};
 use crate::{Config, Result};
 
-pub(super) const ARCHITECTURE: Architecture =
-    Architecture { model_type: "granitemoe", config, has_experts: |_, _| Ok(true), layer };
+pub(super) const ARCHITECTURE: Architecture = Architecture {
+    model_type: "granitemoe",
+    zero_centred: false,
+    config,
+    has_experts: |_, _| Ok(true),
+    layer,
+};
 
 fn config(settings: &Settings) -> Result<Config> {
     let multiplier = |key| settings.positive(key, Some(1.0));

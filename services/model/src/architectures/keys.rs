@@ -7,8 +7,31 @@ use super::rotary::Rotary;
 use crate::checkpoint::settings::{Settings, invalid};
 use crate::{Config, Result, Routing, SCALE_BLOCK, Shard};
 
+/// What `layer_types` calls a layer that keeps a state.
+pub(super) const RECURRENT_LAYER: &str = "linear_attention";
+
 /// A decoder with no MLPs or multipliers. `scale` replaces the usual one on attention's scores.
 pub(super) fn decoder(settings: &Settings, scale: Option<f32>) -> Result<Config> {
+    let head_dim = head_dim(settings)?;
+    rotating(settings, head_dim, Rotary::read(settings, head_dim)?, scale)
+}
+
+pub(super) fn head_dim(settings: &Settings) -> Result<usize> {
+    let shared_out = settings.size("hidden_size")? / settings.size("num_attention_heads")?;
+    let head_dim = settings.size_or("head_dim", shared_out)?;
+    if head_dim == 0 || !head_dim.is_multiple_of(2) {
+        return Err(invalid("head_dim", format!("is {head_dim}, but rotation needs pairs")));
+    }
+    Ok(head_dim)
+}
+
+/// A [`decoder`] whose heads turn in their family's own way.
+pub(super) fn rotating(
+    settings: &Settings,
+    head_dim: usize,
+    rotary: Rotary,
+    scale: Option<f32>,
+) -> Result<Config> {
     refuse_variants(settings)?;
     let hidden = settings.size("hidden_size")?;
     let heads = settings.size("num_attention_heads")?;
@@ -17,11 +40,6 @@ pub(super) fn decoder(settings: &Settings, scale: Option<f32>) -> Result<Config>
         let problem = format!("is {kv_heads}, which does not divide the {heads} query heads");
         return Err(invalid("num_key_value_heads", problem));
     }
-    let head_dim = settings.size_or("head_dim", hidden / heads)?;
-    if head_dim == 0 || !head_dim.is_multiple_of(2) {
-        return Err(invalid("head_dim", format!("is {head_dim}, but rotation needs pairs")));
-    }
-    let rotary = Rotary::read(settings, head_dim)?;
     Ok(Config {
         shard: Shard::ALONE,
         vocab: settings.size("vocab_size")?,
@@ -40,9 +58,13 @@ pub(super) fn decoder(settings: &Settings, scale: Option<f32>) -> Result<Config>
         residual_scale: 1.0,
         logit_scale: 1.0,
         routing: None,
+        expert_layers: 0,
         expert_groups: None,
         shared_inner: 0,
+        shared_gated: false,
         latent: None,
+        gated: false,
+        recurrent: None,
     })
 }
 
@@ -60,6 +82,15 @@ pub(super) fn routing(settings: &Settings, inner: &str, normalize: bool) -> Resu
     Ok(Routing { experts, top_k, inner: settings.size(inner)?, normalize })
 }
 
+pub(super) fn refuse_layer_types(settings: &Settings, config: &Config) -> Result<()> {
+    let kinds: Vec<String> = settings.get("layer_types")?.unwrap_or_default();
+    let known = |kind: &str| {
+        kind == "full_attention" || kind == RECURRENT_LAYER && config.recurrent.is_some()
+    };
+    let unknown = |kind| invalid("layer_types", format!("has \"{kind}\", which is not supported"));
+    kinds.iter().find(|kind| !known(kind)).map(unknown).map_or(Ok(()), Err)
+}
+
 fn refuse_variants(settings: &Settings) -> Result<()> {
     settings.only("hidden_act", "silu")?;
     for flag in ["attention_bias", "mlp_bias", "use_sliding_window", "rope_interleaved"] {
@@ -68,10 +99,6 @@ fn refuse_variants(settings: &Settings) -> Result<()> {
     // Qwen names a window even when it turns it off.
     if settings.get::<bool>("use_sliding_window")?.is_none() {
         settings.only("sliding_window", json!(null))?;
-    }
-    let layer_types: Vec<String> = settings.get("layer_types")?.unwrap_or_default();
-    if let Some(kind) = layer_types.iter().find(|kind| *kind != "full_attention") {
-        return Err(invalid("layer_types", format!("has \"{kind}\", which is not supported")));
     }
     if let Some(quantization) = settings.get::<Settings>("quantization_config")? {
         quantization.require::<String>("quant_method")?;

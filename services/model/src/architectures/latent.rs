@@ -4,12 +4,12 @@
 use std::ops::Range;
 
 use super::Blocks;
-use crate::network::Attention;
+use crate::network::{Attention, MappedAttention, Mixer};
 use crate::{Config, Latent, LatentWeights, Result, Weight};
 
 impl Blocks<'_, '_> {
     /// The rank's heads, and all of the compressed keys and values.
-    pub fn latent_attention(&mut self) -> Result<Attention<Vec<f32>, Vec<Weight>>> {
+    pub fn latent_attention(&mut self) -> Result<MappedAttention> {
         let Config { hidden, heads, head_dim, latent, .. } = self.split.whole;
         let Latent { query_rank, rank, plain, value, .. } = latent.expect("the family sets it");
         let own = self.split.queries.start / head_dim..self.split.queries.end / head_dim;
@@ -19,7 +19,7 @@ impl Blocks<'_, '_> {
         let (first, query) = if query_rank == 0 {
             (self.rows("self_attn.q_proj", heads * width, &channels(width))?, None)
         } else {
-            let norm = self.vector("self_attn.q_a_layernorm", query_rank)?;
+            let norm = self.norm("self_attn.q_a_layernorm", query_rank)?;
             let up = self.expansion("q_b_proj", [heads * width, query_rank], channels(width))?;
             (self.rows("self_attn.q_a_proj", query_rank, &(0..query_rank))?, Some((norm, vec![up])))
         };
@@ -32,12 +32,10 @@ impl Blocks<'_, '_> {
             keys.push(self.expansion("kv_b_proj", shape, start..middle)?.transposed());
             values.push(self.expansion("kv_b_proj", shape, middle..middle + value)?);
         }
-        let norm = self.vector("self_attn.kv_a_layernorm", rank)?;
+        let norm = self.norm("self_attn.kv_a_layernorm", rank)?;
         Ok(Attention {
-            norm: self.vector("input_layernorm", hidden)?,
-            qkv,
-            heads: None,
-            latent: Some(LatentWeights { query, norm, keys, values }),
+            norm: self.norm("input_layernorm", hidden)?,
+            mixer: Mixer::Latent { qkv, weights: LatentWeights { query, norm, keys, values } },
             output: vec![self.columns("self_attn.o_proj", heads * value, &channels(value))?],
         })
     }

@@ -7,8 +7,13 @@ use crate::checkpoint::settings::Settings;
 use crate::network::{Layer, MappedLayer};
 use crate::{Config, Result};
 
-pub(super) const ARCHITECTURE: Architecture =
-    Architecture { model_type: "mixtral", config, has_experts: |_, _| Ok(true), layer };
+pub(super) const ARCHITECTURE: Architecture = Architecture {
+    model_type: "mixtral",
+    zero_centred: false,
+    config,
+    has_experts: |_, _| Ok(true),
+    layer,
+};
 
 fn config(settings: &Settings) -> Result<Config> {
     let defaults = [

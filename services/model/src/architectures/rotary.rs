@@ -7,6 +7,7 @@ use crate::Result;
 use crate::checkpoint::settings::{MAX_SIZE, Settings, invalid};
 
 const ORIGINAL: &str = "original_max_position_embeddings";
+const SHARE: &str = "partial_rotary_factor";
 
 /// How queries and keys are turned.
 pub(super) struct Rotary {
@@ -20,17 +21,39 @@ pub(super) struct Rotary {
     pub context: usize,
 }
 
+fn rope(settings: &Settings) -> Result<Settings> {
+    Ok(settings.get("rope_scaling")?.or(settings.get("rope_parameters")?).unwrap_or_default())
+}
+
 impl Rotary {
+    /// For a family that turns whole heads.
     pub fn read(settings: &Settings, head_dim: usize) -> Result<Self> {
-        let rope: Settings =
-            settings.get("rope_scaling")?.or(settings.get("rope_parameters")?).unwrap_or_default();
-        settings.only("partial_rotary_factor", 1)?;
-        rope.only("partial_rotary_factor", 1)?;
+        settings.only(SHARE, 1)?;
+        rope(settings)?.only(SHARE, 1)?;
+        Self::over(settings, head_dim)
+    }
+
+    /// For one that turns a share of each head's channels.
+    pub fn partial(settings: &Settings, head_dim: usize) -> Result<Self> {
+        let share =
+            rope(settings)?.get(SHARE)?.map_or_else(|| settings.require::<f64>(SHARE), Ok)?;
+        let channels = (head_dim as f64 * share) as usize;
+        if !(2..=head_dim).contains(&channels) || !channels.is_multiple_of(2) {
+            return Err(invalid(
+                SHARE,
+                format!("is {share}, which gives no pairs of {head_dim} channels"),
+            ));
+        }
+        Self::over(settings, channels)
+    }
+
+    fn over(settings: &Settings, channels: usize) -> Result<Self> {
+        let rope = rope(settings)?;
         let theta = settings.positive("rope_theta", Some(10_000.0))?;
         let theta = rope.positive("rope_theta", Some(theta))?;
-        let frequency = |channel| theta.powf(channel as f32 / head_dim as f32).recip();
+        let frequency = |channel| theta.powf(channel as f32 / channels as f32).recip();
         let plain = Self {
-            frequencies: (0..head_dim).step_by(2).map(frequency).collect(),
+            frequencies: (0..channels).step_by(2).map(frequency).collect(),
             gain: 1.0,
             latent_gain: 1.0,
             context: settings.size("max_position_embeddings")?,

@@ -6,7 +6,7 @@ mod reader;
 pub(crate) mod settings;
 mod shards;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 pub use json::read_json;
 pub(crate) use reader::Reader;
@@ -20,6 +20,7 @@ use crate::{Config, Error, Result, Shard};
 /// One rank's part of a checked model, whose weights are mapped but not yet read.
 pub struct Checkpoint {
     config: Config,
+    pub(crate) folder: PathBuf,
     pub(crate) network: Mapped,
     /// `config.json`, and samples of the tensors, which stand for the rest.
     pub(crate) identity: Vec<u8>,
@@ -34,7 +35,7 @@ impl Checkpoint {
         let path = dir.join("config.json");
         let mut identity = std::fs::read(&path).map_err(|cause| Error::unreadable(&path, cause))?;
         identity.extend(shards::samples(&tensors));
-        Ok(Self { config: split.config(), network, identity })
+        Ok(Self { config: split.config(), folder: dir.into(), network, identity })
     }
 
     /// The rank's shapes and constants.

@@ -18,11 +18,13 @@ const LINEAR: &[FileDtype] = &[FileDtype::BF16, FileDtype::F16, FileDtype::F32, 
 pub(crate) struct Reader<'a> {
     tensors: &'a HashMap<String, Stored>,
     used: HashSet<&'a str>,
+    /// Whether a norm scales by one more than it stores.
+    pub zero_centred: bool,
 }
 
 impl<'a> Reader<'a> {
     pub(super) fn new(tensors: &'a HashMap<String, Stored>) -> Self {
-        Self { tensors, used: HashSet::with_capacity(tensors.len()) }
+        Self { tensors, used: HashSet::with_capacity(tensors.len()), zero_centred: false }
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -30,13 +32,14 @@ impl<'a> Reader<'a> {
     }
 
     /// A norm's weight.
-    pub fn vector(&mut self, module: &str, len: usize) -> Result<Vec<f32>> {
-        self.floats(&format!("{module}.weight"), len)
+    pub fn norm(&mut self, module: &str, len: usize) -> Result<Vec<f32>> {
+        let stored = self.floats(&format!("{module}.weight"), &[len])?;
+        Ok(stored.into_iter().map(|x| x + f32::from(self.zero_centred)).collect())
     }
 
-    /// A tensor of one dimension.
-    pub fn floats(&mut self, name: &str, len: usize) -> Result<Vec<f32>> {
-        self.stored(name, &[len], FLOATS).map(all_floats)
+    /// A small tensor, flattened.
+    pub fn floats(&mut self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
+        self.stored(name, shape, FLOATS).map(all_floats)
     }
 
     /// A weight that is never quantised: an embedding, a head or a router.

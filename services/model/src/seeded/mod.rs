@@ -10,7 +10,9 @@
 //!
 //! All have [`VOCAB`] tokens, a context of [`CONTEXT`], and end a sequence with [`EOS`].
 
+mod configs;
 mod draft;
+mod layers;
 mod peers;
 mod random;
 mod tokenizer;
@@ -21,7 +23,6 @@ pub use draft::{Draft, DraftTensor};
 pub use peers::peers;
 pub use random::{vector, weight};
 pub use safetensors::Dtype as FileDtype;
-use serde_json::{Value, json};
 
 /// Tokens in the vocabulary: three special ones, the 256 bytes, and 256 pairs of letters.
 pub const VOCAB: usize = 515;
@@ -30,7 +31,7 @@ pub const EOS: u32 = 1;
 /// The longest sequence.
 pub const CONTEXT: usize = 4096;
 
-/// One seeded checkpoint. Every size suits the GPU, but for DeepSeek's.
+/// One seeded checkpoint. Every size suits the GPU, but for DeepSeek's and `Qwen3Next`'s.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Seeded {
     /// Heads of 64 in groups of three, Llama 3 rotary scaling and a tied head.
@@ -51,6 +52,12 @@ pub enum Seeded {
     DeepSeekV3,
     /// FP8 with R1's heads, compressed queries and a partial block.
     DeepSeekV3Fp8,
+    /// Heads of 64 with a bias.
+    Qwen2,
+    /// DeltaNet and gated attention at odd sizes, YaRN on half the channels, and one dense layer.
+    Qwen3Next,
+    /// FP8 with the published sizes of heads, and ten experts to a token.
+    Qwen3NextFp8,
 }
 
 /// What transformers computes in f32 from a checkpoint, FP8 weights being widened first.
@@ -70,7 +77,7 @@ pub struct Recorded {
 
 impl Seeded {
     /// Every checkpoint.
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 12] = [
         Self::Llama,
         Self::GraniteMoe,
         Self::Qwen3,
@@ -80,6 +87,9 @@ impl Seeded {
         Self::Mixtral,
         Self::DeepSeekV3,
         Self::DeepSeekV3Fp8,
+        Self::Qwen2,
+        Self::Qwen3Next,
+        Self::Qwen3NextFp8,
     ];
 
     /// A name for its folder.
@@ -94,6 +104,9 @@ impl Seeded {
             Self::Mixtral => "mixtral",
             Self::DeepSeekV3 => "deepseek_v3",
             Self::DeepSeekV3Fp8 => "deepseek_v3_fp8",
+            Self::Qwen2 => "qwen2",
+            Self::Qwen3Next => "qwen3_next",
+            Self::Qwen3NextFp8 => "qwen3_next_fp8",
         }
     }
 
@@ -111,91 +124,5 @@ impl Seeded {
     pub fn recorded(self) -> crate::Result<Recorded> {
         let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/seeded");
         crate::read_json(&fixtures.join(self.name()).with_extension("json"))
-    }
-
-    fn config(self) -> Value {
-        let fp8 = json!({
-            "quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic",
-            "weight_block_size": [128, 128],
-        });
-        let mut config = match self {
-            Self::Llama => json!({
-                "model_type": "llama", "num_hidden_layers": 2, "hidden_size": 192,
-                "num_attention_heads": 3, "num_key_value_heads": 1, "intermediate_size": 320,
-                "tie_word_embeddings": true, "rope_theta": 50_000,
-                "rope_scaling": {
-                    "rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0,
-                    "high_freq_factor": 4.0, "original_max_position_embeddings": 64,
-                },
-            }),
-            Self::GraniteMoe => json!({
-                "model_type": "granitemoe", "num_hidden_layers": 2, "hidden_size": 256,
-                "num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 64,
-                "num_local_experts": 10, "num_experts_per_tok": 4, "tie_word_embeddings": true,
-                "rope_theta": 1.5e6, "attention_multiplier": 0.2, "embedding_multiplier": 1.5,
-                "residual_multiplier": 0.75, "logits_scaling": 1.25,
-            }),
-            Self::Qwen3 => json!({
-                "model_type": "qwen3", "num_hidden_layers": 2, "hidden_size": 192, "head_dim": 128,
-                "num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 256,
-                "rope_parameters": { "rope_type": "default", "rope_theta": 1e6 },
-            }),
-            Self::Qwen3Moe => json!({
-                "model_type": "qwen3_moe", "num_hidden_layers": 4, "hidden_size": 128,
-                "head_dim": 64, "num_attention_heads": 4, "num_key_value_heads": 2,
-                "intermediate_size": 192, "moe_intermediate_size": 64, "num_experts": 7,
-                "num_experts_per_tok": 3, "norm_topk_prob": false, "decoder_sparse_step": 2,
-                "mlp_only_layers": [3], "rope_theta": 1e6,
-            }),
-            Self::Qwen3Fp8 => json!({
-                "model_type": "qwen3", "num_hidden_layers": 2, "hidden_size": 256, "head_dim": 128,
-                "num_attention_heads": 4, "num_key_value_heads": 1, "intermediate_size": 384,
-                "rope_theta": 1e6, "quantization_config": fp8,
-            }),
-            Self::Qwen3MoeFp8 => json!({
-                "model_type": "qwen3_moe", "num_hidden_layers": 2, "hidden_size": 256,
-                "head_dim": 128, "num_attention_heads": 8, "num_key_value_heads": 1,
-                "intermediate_size": 256, "moe_intermediate_size": 128, "num_experts": 12,
-                "num_experts_per_tok": 4, "norm_topk_prob": true, "rope_theta": 1e6,
-                "quantization_config": fp8,
-            }),
-            Self::Mixtral => json!({
-                "model_type": "mixtral", "num_hidden_layers": 2, "hidden_size": 256, "head_dim": 64,
-                "num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 128,
-                "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": null,
-                "rope_scaling": { "type": "yarn", "factor": 8.0, "original_max_position_embeddings": 512 },
-            }),
-            Self::DeepSeekV3 => json!({
-                "model_type": "deepseek_v3", "num_hidden_layers": 3, "hidden_size": 96,
-                "num_attention_heads": 5, "num_key_value_heads": 5, "q_lora_rank": null,
-                "kv_lora_rank": 40, "qk_nope_head_dim": 24, "qk_rope_head_dim": 12, "v_head_dim": 20,
-                "first_k_dense_replace": 1, "intermediate_size": 256, "moe_intermediate_size": 48,
-                "n_routed_experts": 12, "n_shared_experts": 2, "num_experts_per_tok": 3,
-                "n_group": 4, "topk_group": 2, "norm_topk_prob": false, "routed_scaling_factor": 0.5,
-                "rope_scaling": {
-                    "type": "yarn", "factor": 16.0, "original_max_position_embeddings": 256,
-                    "mscale": 1.0, "mscale_all_dim": 0.5,
-                },
-            }),
-            Self::DeepSeekV3Fp8 => json!({
-                "model_type": "deepseek_v3", "num_hidden_layers": 2, "hidden_size": 128,
-                "num_attention_heads": 12, "num_key_value_heads": 12, "q_lora_rank": 128,
-                "kv_lora_rank": 256, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64,
-                "v_head_dim": 128, "first_k_dense_replace": 1, "intermediate_size": 384,
-                "moe_intermediate_size": 128, "n_routed_experts": 16, "n_shared_experts": 1,
-                "num_experts_per_tok": 4, "n_group": 4, "topk_group": 2, "norm_topk_prob": true,
-                "routed_scaling_factor": 2.5, "quantization_config": fp8,
-                "rope_scaling": {
-                    "type": "yarn", "factor": 8.0, "original_max_position_embeddings": 512,
-                    "mscale": 1.0, "mscale_all_dim": 1.0,
-                },
-            }),
-        };
-        config["vocab_size"] = VOCAB.into();
-        config["max_position_embeddings"] = CONTEXT.into();
-        config["rms_norm_eps"] = 1e-5.into();
-        config["bos_token_id"] = 0.into();
-        config["eos_token_id"] = EOS.into();
-        config
     }
 }

@@ -4,11 +4,12 @@
 
 use std::collections::{HashSet, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use baton_model::{
     CacheLayout, Chunk, DirectStore, Engine, Input, Limits, Page, PageStore, Peers, Pick, Picked,
-    Profile, Result, Sampling, Shape, Span, Step, Strategy,
+    Profile, Result, Sampling, Shape, Span, Steering, Step, Strategy,
 };
 
 pub const PAGE_TOKENS: u32 = 2;
@@ -97,6 +98,7 @@ impl Fake {
             device: "fake".into(),
             page_tokens: PAGE_TOKENS,
             page_bytes: 1,
+            state_bytes: 0,
             memory: 1 << 30,
             preferred: limits,
             mixed_step_tokens,
@@ -157,6 +159,18 @@ impl Engine for Fake {
 
     fn page_store(&mut self) -> Result<Arc<dyn PageStore>> {
         Ok(self.cache.clone())
+    }
+
+    fn state_store(&mut self) -> Result<Arc<dyn PageStore>> {
+        self.page_store()
+    }
+
+    fn vocabulary(&self) -> (&Path, usize) {
+        (Path::new(""), VOCAB as usize)
+    }
+
+    fn steer(&mut self, _: &[Steering]) -> Result<()> {
+        Ok(())
     }
 
     fn workspace_bytes(&self, limits: &Limits, _: Option<Strategy>) -> u64 {

@@ -31,6 +31,7 @@ fn limits() -> impl Strategy<Value = Limits> {
             context: CONTEXT,
             step_tokens: rows + tokens,
             step_reads: rows + reads,
+            snapshots: 0,
         }
     })
 }

@@ -8,7 +8,7 @@ use baton_scheduler::{Ending, Output, Request, RequestId, Scheduler};
 use crate::fake::{Fake, PAGE_TOKENS, alone};
 
 pub const ROOMY: Limits =
-    Limits { rows: 4, pages: 64, context: 64, step_tokens: 16, step_reads: 4 };
+    Limits { rows: 4, pages: 64, context: 64, step_tokens: 16, step_reads: 4, snapshots: 0 };
 
 pub fn request(id: RequestId, prompt: impl IntoIterator<Item = u32>, max_tokens: u32) -> Request {
     Request {

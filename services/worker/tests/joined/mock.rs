@@ -2,11 +2,13 @@
 //! whose peers' memory it probes. Each step meets its peers at every layer.
 
 use std::collections::VecDeque;
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 use std::sync::{Arc, mpsc};
 
 use baton_model::{
-    Engine, Error, Limits, PageStore, Peers, Picked, Profile, Result, Shape, Step, Strategy,
+    Engine, Error, Limits, PageStore, Peers, Picked, Profile, Result, Shape, Steering, Step,
+    Strategy,
 };
 use bytes::Bytes;
 
@@ -111,6 +113,21 @@ impl Engine for Mock {
 
     fn page_store(&mut self) -> Result<Arc<dyn PageStore>> {
         Ok(Arc::new(Device { cache: self.fake.page_store()?, fabric: self.machine.fabric.clone() }))
+    }
+
+    fn state_store(&mut self) -> Result<Arc<dyn PageStore>> {
+        Ok(Arc::new(Device {
+            cache: self.fake.state_store()?,
+            fabric: self.machine.fabric.clone(),
+        }))
+    }
+
+    fn vocabulary(&self) -> (&Path, usize) {
+        self.fake.vocabulary()
+    }
+
+    fn steer(&mut self, steerings: &[Steering]) -> Result<()> {
+        self.fake.steer(steerings)
     }
 
     fn workspace_bytes(&self, _: &Limits, strategy: Option<Strategy>) -> u64 {

@@ -13,7 +13,7 @@ use crate::fake::alone;
 use crate::mock::Mock;
 
 pub const LIMITS: Limits =
-    Limits { rows: 4, pages: 40, context: 64, step_tokens: 8, step_reads: 4 };
+    Limits { rows: 4, pages: 40, context: 64, step_tokens: 8, step_reads: 4, snapshots: 0 };
 
 pub fn engine() -> Box<dyn Engine> {
     Box::new(Mock::default())
@@ -36,6 +36,10 @@ pub fn job(seed: u64, max_tokens: u32) -> Job {
         stop_tokens: Vec::new(),
         logprobs: Some(2),
         prompt_logprobs: seed.is_multiple_of(3).then_some(1),
+        generated: 0,
+        rules: Default::default(),
+        priority: 0,
+        cache_salt: None,
         has_deadline: false,
         span: tracing::Span::none(),
     }

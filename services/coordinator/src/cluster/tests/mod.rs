@@ -34,6 +34,10 @@ fn job(prompt: impl IntoIterator<Item = u32>, max_tokens: Option<u32>) -> Job {
         stop_tokens: Vec::new(),
         logprobs: None,
         prompt_logprobs: None,
+        generated: 0,
+        rules: Default::default(),
+        priority: 0,
+        cache_salt: None,
         has_deadline: false,
         span: tracing::Span::none(),
     }
@@ -49,7 +53,14 @@ fn device(context: u32) -> Profile {
         page_tokens: 2,
         page_bytes: 1,
         memory: 1 << 20,
-        preferred: Some(Limits { rows: 2, pages: 4096, context, step_tokens: 8, step_reads: 2 }),
+        preferred: Some(Limits {
+            rows: 2,
+            pages: 4096,
+            context,
+            step_tokens: 8,
+            step_reads: 2,
+            snapshots: 0,
+        }),
         strategies: vec!["one-sided".into(), "nccl-send-recv".into()],
         ..Profile::default()
     }

@@ -6,8 +6,14 @@ use baton_proto::v1::cluster::Profile;
 use crate::{Planner, Settings};
 
 const MIB: u64 = 1 << 20;
-const PREFERRED: Limits =
-    Limits { rows: 64, pages: 1000, context: 4096, step_tokens: 512, step_reads: 128 };
+const PREFERRED: Limits = Limits {
+    rows: 64,
+    pages: 1000,
+    context: 4096,
+    step_tokens: 512,
+    step_reads: 128,
+    snapshots: 0,
+};
 
 fn profile(memory: u64) -> Profile {
     Profile {

@@ -47,11 +47,19 @@ impl Run {
     /// Checks that all ends well, and gives the world as it ends.
     fn play(&self, seed: u64) -> World {
         let Self { rows, pages, .. } = *self;
-        let limits = Limits { rows, pages, context: 2304, step_tokens: 2048, step_reads: rows };
+        let limits = Limits {
+            rows,
+            pages,
+            context: 2304,
+            step_tokens: 2048,
+            step_reads: rows,
+            snapshots: 0,
+        };
         let profile = baton_model::Profile {
             device: String::new(),
             page_tokens: PAGE_TOKENS,
             page_bytes: 1,
+            state_bytes: 0,
             memory: 1 << 30,
             preferred: limits.into(),
             mixed_step_tokens: 2048,

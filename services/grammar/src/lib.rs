@@ -1,0 +1,79 @@
+//! Grammars over a checkpoint's tokens, by llguidance. The gateway checks a request's grammar with
+//! the same code by which a worker follows it. Every call may take milliseconds, and an error may
+//! quote the grammar.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use baton_model::read_json;
+use llguidance::api::TopLevelGrammar;
+use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
+use llguidance::{ParserFactory, token_bytes_from_tokenizer_json};
+
+/// Compiles grammars for one vocabulary.
+pub struct Grammars {
+    factory: ParserFactory,
+    vocab: usize,
+}
+
+/// A grammar, and how far an output has come in it.
+pub struct Matcher {
+    matcher: llguidance::Matcher,
+    vocab: usize,
+}
+
+impl Grammars {
+    /// Reads the folder's `tokenizer.json`, for a model that has `vocab` logits.
+    pub fn load(folder: &Path, vocab: usize) -> Result<Self, String> {
+        let tokenizer = read_json(&folder.join("tokenizer.json")).map_err(explain)?;
+        let unfit = |cause| format!("this model's tokenizer does not support grammars: {cause}");
+        let mut tokens = token_bytes_from_tokenizer_json(&tokenizer).map_err(unfit)?;
+        tokens.resize(vocab, Vec::new());
+        // Each request has its own stop tokens, so the library is given one that no model draws.
+        tokens.push([&[TokTrie::SPECIAL_TOKEN_MARKER], &b"<end of grammar>"[..]].concat());
+        let trie = TokTrie::from(&TokRxInfo::new(tokens.len() as u32, vocab as u32), &tokens);
+        let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
+        let mut factory = ParserFactory::new_simple(&tokens).map_err(unfit)?;
+        factory.quiet().limits_mut().verbose_errors = false;
+        Ok(Self { factory, vocab })
+    }
+
+    /// Refuses a grammar that is malformed, too large, or that no output can begin.
+    pub fn check(&self, lark: &str) -> Result<(), String> {
+        self.matcher(lark)?.peek().map(drop)
+    }
+
+    /// A matcher that has taken no token.
+    pub fn matcher(&self, lark: &str) -> Result<Matcher, String> {
+        let grammar = TopLevelGrammar::from_lark(lark.into());
+        let parser = self.factory.create_parser(grammar).map_err(explain)?;
+        Ok(Matcher { matcher: llguidance::Matcher::new(Ok(parser)), vocab: self.vocab })
+    }
+}
+
+/// What may follow an output.
+pub struct Next {
+    /// A set of tokens, as in [`Steering`](baton_model::Steering).
+    pub allowed: Vec<u32>,
+    /// Whether the output may end here.
+    pub may_end: bool,
+}
+
+impl Matcher {
+    /// Takes the output's next tokens, each of which was allowed.
+    pub fn take(&mut self, tokens: &[u32]) -> Result<(), String> {
+        tokens.iter().try_for_each(|&token| self.matcher.consume_token(token)).map_err(explain)
+    }
+
+    /// Works out what may follow. Some token may, or else the end.
+    pub fn peek(&mut self) -> Result<Next, String> {
+        let mut mask = self.matcher.compute_mask_or_eos().map_err(explain)?;
+        let may_end = mask.is_allowed(self.vocab as u32);
+        mask.disallow_token(self.vocab as u32);
+        Ok(Next { allowed: mask.as_slice()[..self.vocab.div_ceil(32)].into(), may_end })
+    }
+}
+
+fn explain(cause: impl ToString) -> String {
+    cause.to_string()
+}
