@@ -3,6 +3,9 @@
 // Persistent blocks take tiles of 128 rows by WIDTH columns. Two warpgroups multiply, 64 rows each;
 // a third fills a ring of stages, gathering the rows as it goes. FP8 sums are scaled and added in
 // f32 after every block of 128 channels. SINK says what becomes of a tile.
+//
+// Large products are bound by L2. There a TEAM of two blocks fills its rings in step, and where
+// their tiles have the same weights, each loads half of them for both.
 #include "step.cuh"
 #include "tiles.cuh"
 #include "wgmma.cuh"
@@ -41,7 +44,7 @@ DEVICE void advance(T* (&pointers)[N], int step) {
     UNROLL for (int i = 0; i < N; i++) asm volatile("add.u64 %0, %0, %1;" : "+l"(pointers[i]) : "l"(step * sizeof(T)));
 }
 
-template <int WIDTH, int STAGES>
+template <int WIDTH, int STAGES, int TEAM>
 struct Pipeline {
     static constexpr int PANELS = WIDTH / 64;
     static constexpr int OUTPUT_WIDTH = SINK == GATE ? WIDTH / 2 : WIDTH;
@@ -51,7 +54,7 @@ struct Pipeline {
     Barrier full[STAGES], empty[STAGES];
     alignas(16) float input_scales[STAGES][TILE_ROWS];
     alignas(16) float weight_scales[STAGES][4];
-    Tiles<ROUTED ? LOCAL_EXPERTS : 1> tiles;
+    Tiles<ROUTED ? LOCAL_EXPERTS : 1, TEAM> tiles;
     static_assert(STAGES + 1 < decltype(tiles)::QUEUE);
 
     DEVICE u32 columns_in(int slot) const { return shared_address(dynamic_shared()) + slot * WIDTH * LINE; }
@@ -80,8 +83,12 @@ struct Pipeline {
             fill(next, work, [&](int slot, int block) {
                 if (!one_lane()) return;
                 full[slot].expect(PANELS * BLOCK);
-                UNROLL for (int panel = 0; panel < PANELS; panel++)
-                    copy_bulk(columns_in(slot) + panel * BLOCK, first + (u64)(panel * a.depth + block) * BLOCK, BLOCK, full[slot], policy);
+                UNROLL for (int panel = 0; panel < PANELS; panel++) {
+                    u32 to = columns_in(slot) + panel * BLOCK;
+                    const u8* from = first + (u64)(panel * a.depth + block) * BLOCK;
+                    if (TEAM == 1 || !work.loads_half) copy_bulk(to, from, BLOCK, full[slot], policy);
+                    else if (panel % 2 == blockIdx.x % 2) copy_bulk_to_pair(to, from, BLOCK, full[slot], policy);
+                }
             });
         });
     }
@@ -94,7 +101,7 @@ struct Pipeline {
             const float* scales[TILE_ROWS / 32];
             if (GATHERS) UNROLL for (int i = 0; i < TILE_ROWS / 32; i++) scales[i] = a.input.scales + token_of(a, work, lane + 32 * i) * a.depth;
             const float* panel = a.weights.scales + first_block(a, work, lane);
-            int rows = div_ceil(work.rows, 4) * 4;
+            int rows = max(div_ceil(work.rows, 4), 1) * 4;
             fill(ring, work, [&](int slot, int block) {
                 if constexpr (GATHERS) {
                     UNROLL for (int i = 0; i < TILE_ROWS / 32; i++)
@@ -134,7 +141,8 @@ struct Pipeline {
 
     DEVICE void release(int slot) {
         __syncwarp();
-        if (threadIdx.x % 32 == 0) empty[slot].arrive();
+        if (TEAM == 1 && threadIdx.x % 32 == 0) empty[slot].arrive();
+        if (TEAM == 2 && threadIdx.x % 32 < 2) arrive_in_block(threadIdx.x % 32, empty[slot]);
     }
 
     // Starts one half's products for the block in `slot`.
@@ -236,13 +244,13 @@ DEVICE void warm_up(const Arguments& a, const volatile bool& chosen) {
     }
 }
 
-template <int WIDTH, int STAGES>
+template <int WIDTH, int STAGES, int TEAM = 1>
 DEVICE void gemm(const Arguments& a) {
-    __shared__ Pipeline<WIDTH, STAGES> pipeline;
+    __shared__ Pipeline<WIDTH, STAGES, TEAM> pipeline;
     int warp = warp_index();
     if (threadIdx.x < STAGES) {
         pipeline.full[threadIdx.x].init(GATHERS ? 1 + 64 + (FP8 ? 32 : 0) : 2 + (FP8 ? WIDTH / 64 : 0));
-        pipeline.empty[threadIdx.x].init(MULTIPLIERS / 32);
+        pipeline.empty[threadIdx.x].init(TEAM * MULTIPLIERS / 32);
         publish_barriers();
     }
     // The experts' second product starts only when their lists are whole, and may read them at once.
@@ -257,12 +265,13 @@ DEVICE void gemm(const Arguments& a) {
     }
     a.admit_next();
     if (warp == 1) pipeline.tiles.start(ROUTED ? a.lists.counts : a.by_reads ? &a.step->reads : &a.step->tokens);
-    __syncthreads();
+    TEAM == 2 ? sync_cluster() : __syncthreads();
 
     if (warp < MULTIPLIERS / 32) {
         if (WIDTH > 64) take_registers<224>();
         if (!GATHERS) a.await_inputs();
         pipeline.multiply_tiles(a, warp / 4);
+        if (TEAM == 2) sync_cluster();
     } else {
         if (WIDTH > 64) give_up_registers<56>();
         if (warp % 4 == 0) return pipeline.load_weights(a);
@@ -273,7 +282,9 @@ DEVICE void gemm(const Arguments& a) {
 }
 
 KERNEL __launch_bounds__(THREADS, 1) gemm_256(ARGUMENTS a) { gemm<256, STAGES_256>(a); }
+KERNEL __cluster_dims__(2, 1, 1) __launch_bounds__(THREADS, 1) gemm_256_pairs(ARGUMENTS a) { gemm<256, STAGES_256, 2>(a); }
 #if SINK != 2  // the tile of a GATE is one scale's worth of gate and of up
+KERNEL __cluster_dims__(2, 1, 1) __launch_bounds__(THREADS, 1) gemm_128_pairs(ARGUMENTS a) { gemm<128, STAGES_128, 2>(a); }
 KERNEL __launch_bounds__(THREADS, 1) gemm_128(ARGUMENTS a) { gemm<128, STAGES_128>(a); }
 KERNEL __launch_bounds__(THREADS, 1) gemm_64(ARGUMENTS a) { gemm<64, STAGES_64>(a); }
 #endif

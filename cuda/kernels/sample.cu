@@ -1,5 +1,6 @@
 // Answers reads by the rule of baton_model::sampling. A cluster of blocks holds a row of logits in
 // its registers, so that every pass after the first reads no memory.
+#include "cluster.cuh"
 #include "numbers.cuh"
 #include "step.cuh"
 
@@ -10,8 +11,6 @@ struct Arguments : Launch {
     const float* logits;
     int* drawn;
 };
-
-DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory"); }
 
 // Reductions over the cluster. Every thread gets the same result, summed in a fixed order.
 struct Cluster {

@@ -144,6 +144,11 @@ impl Gpu {
         self.stream.record_event(None).map(Mark).doing("recording an event")
     }
 
+    /// Blocks until the work queued so far is done.
+    pub fn wait(&self) -> Result<()> {
+        self.stream.synchronize().doing("running its queue")
+    }
+
     /// Milliseconds that the GPU takes over what `queue` launches.
     pub fn time(&self, queue: impl FnOnce() -> Result<()>) -> Result<f32> {
         let timed = Some(sys::CUevent_flags::CU_EVENT_DEFAULT);

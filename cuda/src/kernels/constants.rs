@@ -45,6 +45,8 @@ constants! {
     SAMPLE_THREADS: usize = 512;
     /// The most pages that a launch of `copy_pages` names on each side, within 4 KiB of arguments.
     LISTED_PAGES: usize = 496;
+    /// Bytes that a block of `copy_pages` moves.
+    COPIED_BYTES: usize = 16 << 10;
     /// Threads in a block of `norm`, `widen` or `copy_pages`.
     PLAIN_THREADS: usize = 256;
 }

@@ -16,11 +16,11 @@ macro_rules! sources {
     ($($name:literal)*) => { [$(($name, include_str!(concat!("../../kernels/", $name)))),*] };
 }
 
-const SOURCES: [(&str, &str); 22] = sources!(
+const SOURCES: [(&str, &str); 23] = sources!(
     "decode.cu" "embed.cu" "exchange.cu" "gemm.cu" "gemv.cu" "merge.cu" "norm.cu" "pages.cu"
     "prefill.cu" "rotate.cu" "route.cu" "sample.cu" "widen.cu"
     "experts.cuh" "layout.cuh" "numbers.cuh" "parts.cuh" "ptx.cuh" "rotary.cuh" "step.cuh"
-    "tiles.cuh" "wgmma.cuh"
+    "cluster.cuh" "tiles.cuh" "wgmma.cuh"
 );
 
 /// What becomes of a product, numbered as the kernels number it.
@@ -98,8 +98,10 @@ impl Module {
             Self::Route => &["route"],
             Self::Pages => &["copy_pages"],
             Self::Exchange => &["dispatch", "unpack", "reply"],
-            Self::Gemm(product) if product.sink == Sink::Gate => &["gemm_256"],
-            Self::Gemm(_) => &["gemm_256", "gemm_128", "gemm_64"],
+            Self::Gemm(product) if product.sink == Sink::Gate => &["gemm_256", "gemm_256_pairs"],
+            Self::Gemm(_) => {
+                &["gemm_256", "gemm_256_pairs", "gemm_128_pairs", "gemm_128", "gemm_64"]
+            }
             Self::Gemv { .. } => &["gemv_1", "gemv_2", "gemv_4", "gemv_8"],
             Self::Rotate { .. } => &["rotate"],
             Self::Widen => &["widen"],

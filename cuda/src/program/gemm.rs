@@ -13,15 +13,28 @@ use crate::tiling::LINE;
 use crate::weights::Matrix;
 use crate::workspace::{MAX_SPLIT_ROWS, Space, TILE_COUNTERS, local_experts, padded};
 
-/// For each entry of `gemm.cu`: its tile's width, its stages, and about how many cycles a block of
-/// depth takes it.
-const TILES: [(usize, usize, usize); 3] =
-    [(256, STAGES_256, 1150), (128, STAGES_128, 620), (64, STAGES_64, 380)];
+/// An entry of `gemm.cu`.
+struct Tiling {
+    width: usize,
+    stages: usize,
+    /// Blocks that share their weights.
+    team: usize,
+    /// About how long a block of depth takes it.
+    cycles: usize,
+}
+
+const TILINGS: [Tiling; 5] = [
+    Tiling { width: 256, stages: STAGES_256, team: 1, cycles: 1150 },
+    Tiling { width: 256, stages: STAGES_256, team: 2, cycles: 1150 },
+    Tiling { width: 128, stages: STAGES_128, team: 2, cycles: 621 },
+    Tiling { width: 128, stages: STAGES_128, team: 1, cycles: 620 },
+    Tiling { width: 64, stages: STAGES_64, team: 1, cycles: 380 },
+];
 
 /// How `gemm` tiles a product.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Tactic {
-    /// An index in [`TILES`].
+    /// An index in [`TILINGS`].
     pub entry: u8,
     /// Tiles are dealt down so many row tiles before they go across.
     pub band: u8,
@@ -32,7 +45,7 @@ impl Tactic {
 
     /// What is worth trying for the experts' first product or their second, the usual one first.
     pub fn candidates(gate: bool) -> impl Iterator<Item = Self> {
-        (0..if gate { 1 } else { 2 }).flat_map(|entry| [16, 4, 64].map(|band| Self { entry, band }))
+        (0..if gate { 2 } else { 4 }).flat_map(|entry| [16, 4, 64].map(|band| Self { entry, band }))
     }
 }
 
@@ -59,14 +72,17 @@ impl Program {
         let (rows, Matrix { columns, depth, .. }) = (self.rows(projection), *projection.matrix);
         let most = if splittable && rows <= MAX_SPLIT_ROWS { depth.min(MAX_PARTS) } else { 1 };
         let cycles = |cut: &Cut| {
-            let (width, _, block) = TILES[usize::from(cut.tactic.entry)];
+            let Tiling { width, cycles: block, .. } = TILINGS[usize::from(cut.tactic.entry)];
             let tiles = rows.div_ceil(OPERAND_ROWS) * columns.div_ceil(width) * cut.parts;
             let tile = depth.div_ceil(cut.parts) * block + 500 + 4 * width;
             tiles.div_ceil(self.setting.multiprocessors) * tile
                 + cut.parts * (100 + rows * columns / 1000)
         };
-        let cuts = (0..TILES.len() as u8).flat_map(|entry| {
+        let cuts = (0..TILINGS.len() as u8).flat_map(|entry| {
             (1..=most).map(move |parts| Cut { tactic: Tactic { entry, ..Tactic::USUAL }, parts })
+        });
+        let cuts = cuts.filter(|cut| {
+            TILINGS[usize::from(cut.tactic.entry)].team == 1 || depth % cut.parts == 0
         });
         cuts.min_by_key(cycles).expect("there is a tile and a part")
     }
@@ -94,8 +110,8 @@ impl Program {
         input: Operand,
         output: Operand,
     ) -> Result<()> {
-        let (matrix, (width, stages, _)) =
-            (projection.matrix, TILES[usize::from(cut.tactic.entry)]);
+        let (matrix, &Tiling { width, stages, team, .. }) =
+            (projection.matrix, &TILINGS[usize::from(cut.tactic.entry)]);
         let columns = padded(matrix.columns);
         let arguments =
             self.arguments().wide(matrix.fields).wide(input).wide(output).wide(self.lists()?);
@@ -118,7 +134,8 @@ impl Program {
         let row_tiles = if projection.routed { rows } else { rows.div_ceil(OPERAND_ROWS) };
         let column_tiles =
             columns.div_ceil(if projection.sink == Sink::Gate { width / 2 } else { width });
-        let blocks = self.setting.multiprocessors.min(row_tiles * column_tiles * cut.parts);
+        let tiles = row_tiles * column_tiles * cut.parts;
+        let blocks = tiles.div_ceil(team).min(self.setting.multiprocessors / team) * team;
         let grid = Grid {
             blocks,
             threads: GEMM_THREADS,

@@ -6,7 +6,7 @@ use baton_model::{Config, Error, Page, Result, Span};
 use bytemuck::{Pod, Zeroable};
 
 use crate::driver::{Arguments, Gpu, Grid};
-use crate::kernels::constants::{LISTED_PAGES, PLAIN_THREADS};
+use crate::kernels::constants::{COPIED_BYTES, LISTED_PAGES, PLAIN_THREADS};
 use crate::kernels::{Library, Module};
 
 /// The shape of a cache, this rank's or a peer's.
@@ -109,10 +109,15 @@ impl Lane {
             arguments = arguments.wide([first]).wide(strides.map(|bytes| bytes as u64 / 16));
             arguments = arguments.array(LISTED_PAGES, pages.iter().map(|page| page.0));
         }
-        let arguments =
-            arguments.int(run.units.start % layers).int(layers).int(run.heads).int(head_bytes / 16);
+        let (units, unit_bytes) = (run.units.len(), run.heads * head_bytes);
+        let whole_pages = if units % layers == 0 { units / layers } else { 0 };
+        let arguments = arguments
+            .int(run.units.start % layers)
+            .int(layers)
+            .int(unit_bytes / 16)
+            .int(whole_pages);
         let grid = Grid {
-            blocks: run.units.len() * run.heads,
+            blocks: units * unit_bytes.div_ceil(COPIED_BYTES),
             threads: PLAIN_THREADS,
             shared_bytes: 0,
             spread: false,
@@ -121,6 +126,6 @@ impl Lane {
     }
 
     pub fn finish(&self) -> Result<()> {
-        self.gpu.mark()?.wait()
+        self.gpu.wait()
     }
 }

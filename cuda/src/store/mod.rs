@@ -36,10 +36,12 @@ impl Shared {
         self.geometry.side(self.cache.address(), span)
     }
 
+    /// The first that is free, which is the likeliest to be warm, or else each in turn.
     fn lane(&self) -> MutexGuard<'_, (Lane, Pinned)> {
-        self.lanes[self.turn.fetch_add(1, Ordering::Relaxed) % LANES]
-            .lock()
-            .expect("no holder panics")
+        self.lanes.iter().find_map(|lane| lane.try_lock().ok()).unwrap_or_else(|| {
+            let turn = self.turn.fetch_add(1, Ordering::Relaxed);
+            self.lanes[turn % LANES].lock().expect("no holder panics")
+        })
     }
 
     /// Room for a run, which is at least one layer of a page.
@@ -61,7 +63,7 @@ impl Store {
         let geometry = Geometry { layers, pages: setting.pages, first_head, heads, head_bytes };
         let cache = setting.workspace.get(Space::Cache).clone();
         cache.put(geometry.bytes(), &[SEAL])?;
-        gpu.mark()?.wait()?;
+        gpu.wait()?;
         let lane = |_| {
             let lane = Lane::new(gpu, &setting.config)?;
             let staging = Pinned::new(&lane.gpu, Shared::staging_bytes(&geometry, STAGING_BYTES))?;
