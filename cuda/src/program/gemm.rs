@@ -19,16 +19,16 @@ struct Tiling {
     stages: usize,
     /// Blocks that share their weights.
     team: usize,
-    /// About how long a block of depth takes it.
-    cycles: usize,
+    /// About how long a block of depth takes it: on a few multiprocessors, and when all share L2.
+    cycles: [usize; 2],
 }
 
 const TILINGS: [Tiling; 5] = [
-    Tiling { width: 256, stages: STAGES_256, team: 1, cycles: 1150 },
-    Tiling { width: 256, stages: STAGES_256, team: 2, cycles: 1150 },
-    Tiling { width: 128, stages: STAGES_128, team: 2, cycles: 621 },
-    Tiling { width: 128, stages: STAGES_128, team: 1, cycles: 620 },
-    Tiling { width: 64, stages: STAGES_64, team: 1, cycles: 380 },
+    Tiling { width: 256, stages: STAGES_256, team: 1, cycles: [1150, 1250] },
+    Tiling { width: 256, stages: STAGES_256, team: 2, cycles: [1150, 1170] },
+    Tiling { width: 128, stages: STAGES_128, team: 2, cycles: [600, 660] },
+    Tiling { width: 128, stages: STAGES_128, team: 1, cycles: [590, 760] },
+    Tiling { width: 64, stages: STAGES_64, team: 1, cycles: [380, 540] },
 ];
 
 /// How `gemm` tiles a product.
@@ -71,19 +71,23 @@ impl Program {
         }
         let (rows, Matrix { columns, depth, .. }) = (self.rows(projection), *projection.matrix);
         let most = if splittable && rows <= MAX_SPLIT_ROWS { depth.min(MAX_PARTS) } else { 1 };
+        let (row_tiles, all) = (rows.div_ceil(OPERAND_ROWS), self.setting.multiprocessors);
         let cycles = |cut: &Cut| {
-            let Tiling { width, cycles: block, .. } = TILINGS[usize::from(cut.tactic.entry)];
-            let tiles = rows.div_ceil(OPERAND_ROWS) * columns.div_ceil(width) * cut.parts;
+            let Tiling { width, team, cycles: [few, crowded], .. } =
+                TILINGS[usize::from(cut.tactic.entry)];
+            let tiles = row_tiles * columns.div_ceil(width) * cut.parts;
+            let block = few + (crowded - few) * tiles.min(all) / all;
             let tile = depth.div_ceil(cut.parts) * block + 500 + 4 * width;
-            tiles.div_ceil(self.setting.multiprocessors) * tile
+            tiles.div_ceil(all) * tile
+                + (team - 1) * 700
                 + cut.parts * (100 + rows * columns / 1000)
         };
         let cuts = (0..TILINGS.len() as u8).flat_map(|entry| {
             (1..=most).map(move |parts| Cut { tactic: Tactic { entry, ..Tactic::USUAL }, parts })
         });
-        let cuts = cuts.filter(|cut| {
-            TILINGS[usize::from(cut.tactic.entry)].team == 1 || depth % cut.parts == 0
-        });
+        let pairs_up = |cut: &Cut| row_tiles > 1 && depth % cut.parts == 0;
+        let cuts =
+            cuts.filter(|cut| TILINGS[usize::from(cut.tactic.entry)].team == 1 || pairs_up(cut));
         cuts.min_by_key(cycles).expect("there is a tile and a part")
     }
 
