@@ -1,4 +1,4 @@
-//! Prints where a step's time goes on the GPU: each kernel beside its floor.
+//! Prints where a step's time goes on the GPU: each kernel beside its floor, and its rates.
 //!
 //! `kernel_times CHECKPOINT [USERSxCONTEXT[+PROMPT]]...` times steps in which so many users decode
 //! at that context, beside a prompt of so many tokens.
@@ -8,7 +8,8 @@ use std::path::Path;
 
 use baton_cuda::{Cuda, Timed};
 use baton_model::{
-    Checkpoint, Chunk, Engine, Input, Limits, Page, Pick, Read, Routing, Row, Sampling, Shard, Step,
+    Checkpoint, Chunk, Config, Engine, Input, Limits, Page, Pick, Read, Routing, Row, Sampling,
+    Shard, Step,
 };
 
 /// An H100 SXM's measured rates: reading memory, and FP8 products with block scales.
@@ -69,26 +70,27 @@ impl Bench {
     }
 }
 
-/// The floor counts as many experts as an even router would pick.
-fn print(workload: &str, launches: &[Timed], tokens: u32, routing: Option<Routing>) {
-    let experts = routing.map_or(0.0, |Routing { experts, top_k, .. }| {
+/// It counts as many experts as an even router would pick.
+fn print(workload: &str, launches: &[Timed], tokens: u32, config: &Config) {
+    let routed = config.routing.map_or(0.0, |Routing { experts, top_k, .. }| {
         experts as f64 * (1.0 - (1.0 - top_k as f64 / experts as f64).powi(tokens as i32))
     });
-    let floor = |launch: &Timed| {
-        let bytes = launch.bytes as f64 + experts * launch.expert_bytes as f64;
-        (bytes / BYTES_A_MICROSECOND).max(launch.operations as f64 / OPERATIONS_A_MICROSECOND)
-    };
+    let experts = routed + f64::from(config.shared_inner > 0);
     let line = |name: &str, launches: Vec<&Timed>, per: usize| {
-        let time: f64 = launches.iter().map(|launch| launch.time.as_secs_f64() * 1e6).sum();
-        let floor: f64 = launches.into_iter().map(floor).sum();
-        println!(
-            "{name:24}{:6}{:10.1}{:10.1}",
-            per / REPEATS,
-            time / per as f64,
-            floor / per as f64
-        );
+        let [mut time, mut floor, mut all_bytes, mut flops] = [0.0; 4];
+        for launch in launches {
+            let bytes = launch.bytes as f64 + experts * launch.expert_bytes as f64;
+            let operations = launch.operations as f64;
+            time += launch.time.as_secs_f64() * 1e6;
+            floor += (bytes / BYTES_A_MICROSECOND).max(operations / OPERATIONS_A_MICROSECOND);
+            all_bytes += bytes;
+            flops += if launch.fp8 { operations } else { operations / 2.0 };
+        }
+        let (count, each, floor) = (per / REPEATS, time / per as f64, floor / per as f64);
+        let (reading, multiplying) = (all_bytes / time / 1e3, flops / time / 1e6);
+        println!("{name:24}{count:6}{each:10.1}{floor:10.1}{reading:10.0}{multiplying:10.0}");
     };
-    println!("{workload:24}{:>6}{:>10}{:>10}", "count", "µs each", "floor");
+    println!("{workload:24} count   µs each     floor      GB/s   TFLOP/s");
     let mut roles = Vec::new();
     for launch in launches {
         if !roles.contains(&launch.role) {
@@ -141,7 +143,7 @@ fn main() -> Result<(), Box<dyn Error>> {
                 launches.extend(timings.last_step());
             }
         }
-        print(&workload, &launches, users + prompt, config.routing);
+        print(&workload, &launches, users + prompt, config);
     }
     Ok(())
 }

@@ -2,9 +2,9 @@
 //
 // Every rank has the same number of slots in a step, and a token keeps its slot throughout, so no
 // counts travel. A parcel is a token's choices, then its activations, then their scales.
-#include "experts.cuh"
 #include "layout.cuh"
 #include "parts.cuh"
+#include "router.cuh"
 #include "step.cuh"
 
 constexpr int CHOICES_BYTES = div_ceil(TOP_K, 2) * 16;
@@ -47,8 +47,9 @@ KERNEL dispatch(const __grid_constant__ Dispatch a) {
     if (blockIdx.x == 0) clear_counts(a.counts);
     if (token >= a.post.slots) return;
 
-    Choice choice = real ? a.router.choose(token) : Choice{-1, 0};
-    u32 targets = __reduce_or_sync(ALL_LANES, real && lane < TOP_K ? 1u << ((choice.expert + 1) * RANKS - 1) / EXPERTS : 0);
+    Choice choice = real ? a.router.choose(token, RANK) : Choice{-1, 0};
+    int holder = lane < PICKS ? ((choice.expert + 1) * RANKS - 1) / EXPERTS : RANK;
+    u32 targets = __reduce_or_sync(ALL_LANES, real && lane < TOP_K ? 1u << holder : 0);
     if (lane == 0) a.targets[token] = targets;
     for (int rank = 0; rank < a.post.copies; rank++) {
         u8* parcel = a.post.at(rank, token);

@@ -5,8 +5,8 @@
 // A block takes tiles of 16 weight rows. Its warps split a tile's depth into units of one line a
 // row, each warp with a ring of its own that it fills before its inputs are ready. Activations stay
 // in 16 bits: bf16, or beside FP8 weights f16 with a scale for each 128 channels.
-#include "experts.cuh"
 #include "layout.cuh"
+#include "router.cuh"
 #include "step.cuh"
 
 constexpr int WARPS = GEMV_WARPS, TILE_ROWS = 16, UNIT = TILE_ROWS * LINE, MAX_SLOTS = GEMV_SLOTS;
@@ -27,6 +27,8 @@ struct Arguments : Launch {
     u8* input;
     const Eight* norm;
     const float* router_logits;
+    const float* router_bias;
+    u32* expert_load;
     u8* output;
     int slots;  // in each warp's ring
     int by_reads;
@@ -35,22 +37,24 @@ struct Arguments : Launch {
 
 template <int TOKENS>
 struct Routing {
+    static constexpr int ALL = EXPERTS + SHARED_EXPERT;
+
     int count;
     unsigned short experts[TOKENS * TOP_K];  // that any token picked
-    alignas(8) signed char slot[EXPERTS][8];  // of each expert for each token, or -1
+    alignas(8) signed char slot[ALL][8];  // of each expert for each token, or -1
     float weight[TOKENS * TOP_K];
 
     DEVICE void clear() {
-        for (int expert = threadIdx.x; expert < EXPERTS; expert += blockDim.x) *(u64*)slot[expert] = ~0ull;
+        for (int expert = threadIdx.x; expert < ALL; expert += blockDim.x) *(u64*)slot[expert] = ~0ull;
         __syncthreads();
     }
 
-    DEVICE void choose(const float* router_logits, int tokens) {
+    DEVICE void choose(const Arguments& a, int tokens) {
         int token = threadIdx.x / 32, lane = threadIdx.x % 32;
         if (token < tokens) {
-            float logits[LOGITS_PER_LANE];
-            UNROLL for (int i = 0; i < LOGITS_PER_LANE; i++) logits[i] = __ldcg(router_logits + token * ROUTER_WIDTH + lane + 32 * i);
-            Choice choice = choose_experts(logits);
+            Logits logits;
+            UNROLL for (int i = 0; i < LOGITS_PER_LANE; i++) logits[i] = __ldcg(a.router_logits + token * ROUTER_WIDTH + lane + 32 * i);
+            Choice choice = choose_experts(logits, a.router_bias, 0, CHOOSES && blockIdx.x == gridDim.x - 1 ? a.expert_load : nullptr);
             if (lane < TOP_K) slot[choice.expert][token] = lane, weight[token * TOP_K + lane] = choice.weight;
             if (TOKENS == 1 && lane < TOP_K) experts[lane] = choice.expert;
         }
@@ -58,9 +62,9 @@ struct Routing {
         if (TOKENS == 1) return;
         if (token == 0) {
             int found = 0;
-            UNROLL for (int i = 0; i < LOGITS_PER_LANE; i++) {
+            UNROLL for (int i = 0; i < div_ceil(ALL, 32); i++) {
                 int expert = lane + 32 * i;
-                bool picked = expert < EXPERTS && ~*(u64*)slot[expert];
+                bool picked = expert < ALL && ~*(u64*)slot[expert];
                 u32 all = __ballot_sync(ALL_LANES, picked);
                 if (picked) experts[found + __popc(all & ((1u << lane) - 1))] = expert;
                 found += __popc(all);
@@ -241,7 +245,7 @@ DEVICE void gemv(const Arguments& a) {
     if (ROUTED) shared.routing.clear();
     // The experts' second product starts only when the router's logits are whole, and may read them at once.
     if (CHOOSES) a.await_inputs(), a.admit_next();
-    if (ROUTED) shared.routing.choose(a.router_logits, tokens);
+    if (ROUTED) shared.routing.choose(a, tokens);
 
     u32 items = ACROSS * (CHOOSES ? shared.routing.picked() : 1), units = DEPTH * (COMBINES ? shared.routing.picked() : 1);
     u32 tiles = (items - blockIdx.x + gridDim.x - 1) / gridDim.x * TILES_PER_ITEM;

@@ -31,6 +31,9 @@ DEVICE bool one_lane() {
     return chosen;
 }
 
+// A barrier for some of a block's warps. Number zero is the whole block's.
+DEVICE void meet(int number, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory"); }
+
 // A transaction barrier. Use n of it completes the phase of parity n % 2.
 struct Barrier {
     u64 state;

@@ -1,5 +1,5 @@
 // Puts each token on the lists of those of its experts that this rank holds. One warp a token.
-#include "experts.cuh"
+#include "router.cuh"
 
 struct Arguments : Launch {
     Router router;
@@ -12,6 +12,7 @@ KERNEL route(ARGUMENTS a) {
     u32 token = (blockIdx.x * blockDim.x + threadIdx.x) / 32;
     bool real = a.router.wants(a.step, token);
     a.await_inputs();
-    u32 here = real ? a.lists.add(token, a.router.choose(token)) : 0;
+    // Ranks that hold the same tokens take turns at the shared expert.
+    u32 here = real ? a.lists.add(token, a.router.choose(token, token % RANKS)) : 0;
     if (RANKS > 1 && threadIdx.x % 32 == 0 && token < a.lists.capacity) a.slots_here[token] = here;
 }

@@ -33,6 +33,18 @@ struct Tile {
     int part, parts;  // its keys may be split, like a lone token's
 };
 
+// Pages that some neighbouring tokens of a latent model attend to. Each block of latent.cu starts
+// at the run of its own index.
+struct Run {
+    int token, tokens;
+    int keys;               // that the first token sees, from the run's first page on
+    int first_page, pages;  // in `Step::page`
+    int result;             // negative if the tokens have no other run
+    int joins;              // in their last run, how many they have; their results are neighbours
+    int next;               // zero for none
+    int alone;              // no other token of the step reads its pages
+};
+
 struct Read {
     u64 noise_key;
     int token, row;
@@ -56,12 +68,14 @@ struct Step {
     const Split* split;
     const Tile* tile;
     const Tile* read_tile;  // those with a token that is read, which are all that the last layer needs
+    const Run* run;
     const int* page;
     Answer* answer;  // in host memory
 };
 
 static_assert(sizeof(Token) == TOKEN_BYTES && sizeof(Split) == SPLIT_BYTES && sizeof(Tile) == TILE_BYTES);
 static_assert(sizeof(Read) == READ_BYTES && sizeof(Answer) == ANSWER_BYTES && sizeof(Step) == HEADER_BYTES);
+static_assert(sizeof(Run) == RUN_BYTES);
 
 // What every kernel's arguments begin with.
 struct Launch {

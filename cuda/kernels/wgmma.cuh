@@ -10,6 +10,9 @@ DEVICE u64 describe(u32 address, u32 next_block = 16) {
     return SWIZZLE_128 | EIGHT_LINES | (next_block >> 4) << 16 | (address & 0x3ffff) >> 4;
 }
 
+// Describes columns of 16-byte pieces, a piece for each row, which are not swizzled.
+DEVICE u64 describe_pieces(u32 address, u32 next_column) { return (128ull >> 4) << 32 | (next_column >> 4) << 16 | (address & 0x3ffff) >> 4; }
+
 // Products may read what threads, and not bulk copies, wrote to shared memory only past a fence: the
 // writers' before a barrier, or the readers' after it.
 DEVICE void fence_before_barrier() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -43,30 +46,44 @@ DEVICE void await_products(float (&sum)[N]) {
                  : SUM_##size                                                                              \
                  : __VA_ARGS__, "r"((int)add))
 
-// sum (+)= a b^T
-template <bool FP8_OPERANDS, int N>
+// Whether each line of b holds one column of the result, or one step of the depth, which only bf16 may.
+enum Lines { COLUMNS_IN_LINES, DEPTH_IN_LINES };
+
+// sum (+)= a b
+template <bool FP8_OPERANDS, Lines B = COLUMNS_IN_LINES, int N>
 DEVICE void multiply(float (&sum)[N], u64 a, u64 b, bool add) {
     if constexpr (FP8_OPERANDS && N == 64)
         WGMMA(64, "m64n128k32.f32.e4m3.e4m3", "%66", "%64, %65, add, 1, 1", "l"(a), "l"(b));
     else if constexpr (FP8_OPERANDS)
         WGMMA(32, "m64n64k32.f32.e4m3.e4m3", "%34", "%32, %33, add, 1, 1", "l"(a), "l"(b));
     else if constexpr (N == 64)
-        WGMMA(64, "m64n128k16.f32.bf16.bf16", "%66", "%64, %65, add, 1, 1, 0, 0", "l"(a), "l"(b));
+        WGMMA(64, "m64n128k16.f32.bf16.bf16", "%67", "%64, %65, add, 1, 1, 0, %66", "l"(a), "l"(b), "n"((int)B));
     else
-        WGMMA(32, "m64n64k16.f32.bf16.bf16", "%34", "%32, %33, add, 1, 1, 0, 0", "l"(a), "l"(b));
+        WGMMA(32, "m64n64k16.f32.bf16.bf16", "%35", "%32, %33, add, 1, 1, 0, %34", "l"(a), "l"(b), "n"((int)B));
 }
 
-// sum += a b in bf16, with a in registers
-template <int N>
-DEVICE void multiply(float (&sum)[N], const u32 (&a)[4], u64 b) {
-    constexpr bool add = true;
+// The same in bf16, with a in registers.
+template <Lines B = DEPTH_IN_LINES, int N>
+DEVICE void multiply(float (&sum)[N], const u32 (&a)[4], u64 b, bool add = true) {
     if constexpr (N == 64)
-        WGMMA(64, "m64n128k16.f32.bf16.bf16", "%69", "{%64, %65, %66, %67}, %68, add, 1, 1, 1", "r"(a[0]), "r"(a[1]),
-              "r"(a[2]), "r"(a[3]), "l"(b));
+        WGMMA(64, "m64n128k16.f32.bf16.bf16", "%70", "{%64, %65, %66, %67}, %68, add, 1, 1, %69", "r"(a[0]), "r"(a[1]),
+              "r"(a[2]), "r"(a[3]), "l"(b), "n"((int)B));
     else
-        WGMMA(32, "m64n64k16.f32.bf16.bf16", "%37", "{%32, %33, %34, %35}, %36, add, 1, 1, 1", "r"(a[0]), "r"(a[1]),
-              "r"(a[2]), "r"(a[3]), "l"(b));
+        WGMMA(32, "m64n64k16.f32.bf16.bf16", "%38", "{%32, %33, %34, %35}, %36, add, 1, 1, %37", "r"(a[0]), "r"(a[1]),
+              "r"(a[2]), "r"(a[3]), "l"(b), "n"((int)B));
 }
+
+// Loads the thread's part of its row h as the a of products whose b is interleaved in depth.
+template <int STEPS>
+DEVICE void load_row(u32 (&a)[STEPS][4], int h, const bf16* row) {
+    UNROLL for (int k = 0; k < STEPS; k += 2) {
+        uint4 piece = __ldcg((const uint4*)row + threadIdx.x % 4 + 2 * k);
+        a[k][h] = piece.x, a[k][h + 2] = piece.y, a[k + 1][h] = piece.z, a[k + 1][h + 2] = piece.w;
+    }
+}
+
+// What to add to the description of a run of blocks for step k of their depth in bf16.
+DEVICE int depth_step(int k, int next_block = BLOCK) { return (k / 4 * next_block + k % 4 * 32) >> 4; }
 
 // This thread's first row among the block's, for warpgroups that stack their products.
 DEVICE int product_row() { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4; }

@@ -4,16 +4,16 @@ use std::hash::{DefaultHasher, Hasher};
 use std::sync::Arc;
 
 use baton_model::{
-    Backend, Config, Error, Forward, HeadNorms, LatentWeights, Limits, MlpWeights, PageStore,
-    Peers, Picked, Profile, Result, Shape, Step, Strategy, Weight,
+    Backend, Config, Error, ExpertLoad, Forward, HeadNorms, LatentWeights, Limits, MlpWeights,
+    PageStore, Peers, Picked, Profile, Result, Shape, Step, Strategy, Weight,
 };
 
 use crate::descriptor::{Descriptor, bucket};
 use crate::driver::{Buffer, Gpu};
-use crate::estimate::no_deepseek_kernels;
 use crate::exchange::Connection;
 use crate::kernels::Library;
-use crate::program::{self, Attending, Program, Setting};
+use crate::load::Load;
+use crate::program::{self, Attending, Mixing, Program, Router, Setting};
 use crate::queue::Queue;
 use crate::store::Store;
 use crate::timing::Timings;
@@ -38,8 +38,9 @@ pub struct Cuda {
     pub(crate) descriptor: Descriptor,
     pub(crate) program: Program,
     /// Operations that wait for the next one, which decides their output's precision.
-    attending: Option<Attending>,
-    routing: Option<(u64, Matrix)>,
+    mixing: Option<Mixing>,
+    routing: Option<Router>,
+    load: Option<Arc<dyn ExpertLoad>>,
     pub(crate) timing: Option<(Timings, Buffer)>,
 }
 
@@ -77,17 +78,19 @@ impl Cuda {
             experts: Vec::new(),
             descriptor: Descriptor::new(config, gpu.multiprocessors),
             program: Program::new(setting),
-            attending: None,
+            mixing: None,
             routing: None,
+            load: None,
             timing: None,
             gpu,
         })
     }
 
     /// Keeps keys and values in FP8, unscaled.
-    pub fn with_fp8_cache(mut self, fp8_cache: bool) -> Self {
-        (self.estimate.fp8_cache, self.program.setting.fp8_cache) = (fp8_cache, fp8_cache);
-        self
+    pub fn with_fp8_cache(mut self, fp8_cache: bool) -> Result<Self> {
+        self.estimate = self.estimate.clone().with_fp8_cache(fp8_cache)?;
+        self.program.setting.fp8_cache = fp8_cache;
+        Ok(self)
     }
 
     fn reserved(&self) -> Result<Limits> {
@@ -96,7 +99,7 @@ impl Cuda {
 
     /// Times the kernels of every step, which must then run one at a time. For a group of one.
     pub fn time_kernels(&mut self) -> Result<Timings> {
-        let stamps = Buffer::new(&self.gpu, 8 * 32 * (self.estimate.config.layers + 1))?;
+        let stamps = Buffer::new(&self.gpu, 8 * 32 * (self.estimate.config.all_layers() + 1))?;
         self.program.setting.stamps = Some(stamps.address());
         self.queue.graphs.clear();
         Ok(self.timing.insert((Timings::default(), stamps)).0.clone())
@@ -172,6 +175,7 @@ impl Backend for Cuda {
         let plan = self.estimate.plan(limits);
         self.queue = Queue::new(&self.gpu, limits, plan[Space::Descriptor as usize])?;
         self.program.setting.workspace = Workspace::new(&self.gpu, &plan)?;
+        self.load = Load::open(&self.gpu, &self.program.setting)?;
         (self.program.setting.pages, self.limits) = (limits.pages as usize, Some(*limits));
         Ok(())
     }
@@ -208,6 +212,10 @@ impl Backend for Cuda {
         Ok(Arc::new(Store::new(&self.gpu, &self.program.setting)?))
     }
 
+    fn expert_load(&self) -> Option<Arc<dyn ExpertLoad>> {
+        self.load.clone()
+    }
+
     fn cache_checksum(&mut self) -> Result<u64> {
         const AT_ONCE: usize = 64 << 20;
         let (cache, mut hasher) =
@@ -238,46 +246,41 @@ impl Backend for Cuda {
         self.program.project(*norm, qkv)
     }
 
+    fn add_bias(&mut self, bias: &u64) -> Result<()> {
+        self.program.add_bias(*bias)
+    }
+
     fn attend(&mut self, layer: usize, norms: Option<&HeadNorms<u64>>) -> Result<()> {
-        self.attending = Some(Attending {
+        self.mixing = Some(Mixing::Attention(Attending {
             layer,
             norms: norms.map_or([0; 2], |norms| [norms.query, norms.key]),
-        });
+        }));
         Ok(())
     }
 
-    fn attend_latent(&mut self, _: usize, _: &LatentWeights<u64, Matrix>) -> Result<()> {
-        Err(no_deepseek_kernels())
+    fn attend_latent(&mut self, layer: usize, weights: &LatentWeights<u64, Matrix>) -> Result<()> {
+        self.mixing = Some(Mixing::Latent(layer, weights.clone()));
+        Ok(())
     }
 
     fn add_attended(&mut self, output: &Matrix) -> Result<()> {
-        let attending =
-            self.attending.take().ok_or_else(|| Error::Step("nothing was attended".into()))?;
-        self.program.add_attended(
-            attending,
-            output,
-            self.connection.as_mut().map(|to| &mut to.link),
-        )
+        let mixing =
+            self.mixing.take().ok_or_else(|| Error::Step("nothing was attended".into()))?;
+        self.program.add_attended(mixing, output, self.connection.as_mut().map(|to| &mut to.link))
     }
 
     fn add_dense(&mut self, norm: &u64, mlp: &Mlps) -> Result<()> {
         self.program.add_dense(*norm, mlp, self.connection.as_mut().map(|to| &mut to.link))
     }
 
-    fn route(&mut self, norm: &u64, router: &Matrix, _: Option<&u64>) -> Result<()> {
-        self.routing = Some((*norm, *router));
+    fn route(&mut self, norm: &u64, router: &Matrix, bias: Option<&u64>) -> Result<()> {
+        self.routing = Some(Router { norm: *norm, matrix: *router, bias: *bias.unwrap_or(&0) });
         Ok(())
     }
 
     fn add_experts(&mut self, experts: &Mlps) -> Result<()> {
-        let (norm, router) =
-            self.routing.take().ok_or_else(|| Error::Step("nothing was routed".into()))?;
-        self.program.add_experts(
-            norm,
-            &router,
-            experts,
-            self.connection.as_mut().map(|to| &mut to.link),
-        )
+        let router = self.routing.take().ok_or_else(|| Error::Step("nothing was routed".into()))?;
+        self.program.add_experts(router, experts, self.connection.as_mut().map(|to| &mut to.link))
     }
 
     fn sample(&mut self, norm: &u64, head: &Matrix) -> Result<()> {

@@ -1,9 +1,10 @@
 //! What a GPU can hold of a model, from sizes alone. The back end plans by the same figures.
 
-use baton_model::{Config, Error, Limits, Profile, Result, Strategy};
+use baton_model::{Config, Error, Latent, Limits, Profile, Result, Strategy};
 
 use crate::descriptor::Descriptor;
 use crate::kernels::constants::PAGE_TOKENS;
+use crate::shapes::{routed_experts, token_experts};
 use crate::{exchange, workspace};
 
 /// Steps in flight.
@@ -41,8 +42,12 @@ impl Estimate {
     }
 
     /// Keeps keys and values in FP8.
-    pub fn with_fp8_cache(self, fp8_cache: bool) -> Self {
-        Self { fp8_cache, ..self }
+    pub fn with_fp8_cache(self, fp8_cache: bool) -> Result<Self> {
+        if fp8_cache && self.config.latent.is_some() {
+            let cause = "the GPU keeps a latent cache only in bf16; drop `--kv-cache fp8`";
+            return Err(Error::Checkpoint(cause.into()));
+        }
+        Ok(Self { fp8_cache, ..self })
     }
 
     /// See [`Engine::profile`](baton_model::Engine::profile).
@@ -89,28 +94,34 @@ impl Estimate {
     }
 }
 
-pub(crate) fn no_deepseek_kernels() -> Error {
-    let lacking = "latent attention, routing in groups or a shared expert";
-    Error::Checkpoint(format!("the GPU has no kernels for {lacking}; use `--device cpu`"))
-}
-
 fn check_shapes(config: &Config) -> Result<()> {
-    if config.latent.is_some() || config.expert_groups.is_some() || config.shared_inner > 0 {
-        return Err(no_deepseek_kernels());
-    }
-    let Config { hidden, head_dim, vocab, .. } = *config;
-    let (group, ranks) = (config.heads / config.kv_heads, config.shard.ranks as usize);
-    let (experts, top_k) =
-        config.routing.map_or((0, 0), |routing| (routing.experts, routing.top_k));
-    let needs = [
-        ([64, 128].contains(&head_dim), "a head size of 64 or 128", head_dim),
+    let Config { hidden, heads, head_dim, vocab, shared_inner, .. } = *config;
+    let (group, ranks) = (heads / config.kv_heads, config.shard.ranks as usize);
+    let (experts, top_k) = (routed_experts(config), token_experts(config));
+    let inner = config.routing.map_or(0, |routing| routing.inner);
+    let recurrent = config.recurrent.map_or(0, |recurrent| recurrent.layers);
+    let mut needs = vec![
+        (recurrent == 0, "0 recurrent layers", recurrent),
         (hidden % 64 == 0, "a hidden size of 64n", hidden),
-        (group <= 16, "at most 16 query heads to a KV head", group),
         (experts <= 1024, "at most 1,024 experts", experts),
         (top_k <= 32, "at most 32 experts a token", top_k),
+        ([0, inner].contains(&shared_inner), "a shared expert as wide as the others", shared_inner),
         ((20..=1 << 19).contains(&vocab), "a vocabulary of 20 to 524,288", vocab),
         (ranks <= exchange::MAX_RANKS, "at most 32 ranks in a group", ranks),
     ];
+    match config.latent {
+        Some(Latent { query_rank, rank, plain, value, .. }) => needs.extend([
+            ([256, 512].contains(&rank), "a `kv_lora_rank` of 256 or 512", rank),
+            (query_rank % 64 == 0, "a `q_lora_rank` of 64n", query_rank),
+            (head_dim - rank == 64, "a `qk_rope_head_dim` of 64", head_dim - rank),
+            (plain == 128, "a `qk_nope_head_dim` of 128", plain),
+            (value == 128, "a `v_head_dim` of 128", value),
+        ]),
+        None => needs.extend([
+            ([64, 128].contains(&head_dim), "a head size of 64 or 128", head_dim),
+            (group <= 16, "at most 16 query heads to a KV head", group),
+        ]),
+    }
     match needs.iter().find(|(holds, ..)| !holds) {
         Some((_, need, actual)) => {
             Err(Error::Checkpoint(format!("the GPU needs {need}, not {actual}")))

@@ -17,6 +17,8 @@ pub struct Timed {
     pub expert_bytes: usize,
     /// Operations on the tensor cores, counted as FP8: one in bf16 takes as long as two.
     pub operations: usize,
+    /// Whether they are in FP8.
+    pub fp8: bool,
 }
 
 /// A window on the step that a back end last finished.

@@ -10,7 +10,7 @@ use crate::kernels::constants::COUNTER_BYTES;
 use crate::kernels::{self, Library};
 use crate::program::{Action, Program, Tactic};
 use crate::weights::Mlps;
-use crate::workspace::Space;
+use crate::workspace::{Space, local_experts, token_experts};
 use crate::{Cuda, disk};
 
 const REPEATS: usize = 3;
@@ -91,13 +91,20 @@ impl Tuner<'_> {
         let (setting, tokens) = (&self.program.setting, self.program.expert_tokens());
         let routing = setting.config.routing.expect("the model has experts");
         let own = setting.config.shard.experts(routing.experts);
-        let (mut lists, mut random) = (vec![Vec::new(); own.len()], fastrand::Rng::with_seed(0));
+        let (top_k, shard) = (token_experts(&setting.config), setting.config.shard);
+        let mut lists = vec![Vec::new(); local_experts(&setting.config)];
+        let mut random = fastrand::Rng::with_seed(0);
         let mut experts: Vec<_> = (0..routing.experts).collect();
-        for index in 0..tokens * routing.top_k {
-            let slot = index % routing.top_k;
-            experts.swap(slot, random.usize(slot..routing.experts));
-            if own.contains(&experts[slot]) {
-                lists[experts[slot] - own.start].push([index as u32, 1f32.to_bits()]);
+        for index in 0..tokens * top_k {
+            let (token, slot) = (index / top_k, index % top_k);
+            let list = if slot < routing.top_k {
+                experts.swap(slot, random.usize(slot..routing.experts));
+                own.contains(&experts[slot]).then(|| experts[slot] - own.start)
+            } else {
+                (token as u32 % shard.ranks == shard.rank).then_some(own.len())
+            };
+            if let Some(list) = list {
+                lists[list].push([index as u32, 1f32.to_bits()]);
             }
         }
         lists.iter().enumerate().try_for_each(|(expert, list)| {

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use baton_model::{Config, Limits, Parallelism, Result, SCALE_BLOCK};
+use baton_model::{Config, Limits, Parallelism, Result};
 
 use crate::descriptor::{Descriptor, bucket};
 use crate::driver::{Buffer, Gpu};
-use crate::kernels::constants::{COUNTER_BYTES, MAX_PARTS, OPERAND_ROWS, PAGE_TOKENS};
+use crate::kernels::constants::{COUNTER_BYTES, MAX_PARTS, OPERAND_ROWS};
+pub use crate::shapes::*;
 
 /// Products of more rows than this are not split by depth.
 pub const MAX_SPLIT_ROWS: usize = 4096;
@@ -29,6 +30,9 @@ pub enum Space {
     /// The same in FP8.
     Quantised,
     Qkv,
+    /// A latent model's queries once expanded, and once carried into the compressed space.
+    Queries,
+    Heads,
     /// Attention's result for each split, and its weight.
     Means,
     Masses,
@@ -40,6 +44,8 @@ pub enum Space {
     /// For each token at this rank's experts, the slots that they fill.
     SlotsHere,
     Counts,
+    /// For each layer and expert, the tokens that this rank has routed to it.
+    Load,
     Lists,
     /// The counters by which products deal their tiles.
     TilesTaken,
@@ -48,37 +54,6 @@ pub enum Space {
     /// A block's output before it joins the stream: a row for each expert or partial sum.
     Parts,
     Logits,
-}
-
-/// Bytes of `elements` activations: bf16, or FP8 followed by their scales.
-pub fn operand_bytes(elements: usize, fp8: bool) -> usize {
-    if fp8 { elements + elements / SCALE_BLOCK * 4 } else { elements * 2 }
-}
-
-/// Activations between the two products of an MLP. Each expert's rows start a tile.
-pub fn inner_elements(tokens: usize, top_k: usize, experts: usize, width: usize) -> usize {
-    ((tokens * top_k).div_ceil(OPERAND_ROWS) + experts) * OPERAND_ROWS * width
-}
-
-/// Bytes of a token on its way to another rank's experts, as `kernels/exchange.cu` packs it.
-pub fn parcel_bytes(config: &Config, fp8: bool) -> usize {
-    let choices = config.routing.map_or(0, |routing| routing.top_k * 8);
-    choices.next_multiple_of(16) + operand_bytes(config.hidden, fp8).next_multiple_of(16)
-}
-
-/// How many of a layer's experts this rank holds.
-pub fn local_experts(config: &Config) -> usize {
-    config.shard.experts(config.routing.map_or(0, |routing| routing.experts)).len()
-}
-
-/// The width in memory of a product's rows.
-pub fn padded(columns: usize) -> usize {
-    columns.next_multiple_of(64)
-}
-
-/// Bytes of one page in one layer.
-pub fn layer_page_bytes(config: &Config, fp8: bool) -> usize {
-    2 * PAGE_TOKENS as usize * config.kv_heads * config.head_dim * if fp8 { 1 } else { 2 }
 }
 
 /// The size of each space, in the order of [`Space`]. There is room for every token of every rank
@@ -92,12 +67,11 @@ pub fn plan(
     // A graph is planned for a round number of tokens.
     let [tokens, reads, rows] =
         [limits.step_tokens, limits.step_reads, limits.rows].map(|count| bucket(count as usize));
-    let Config { hidden, heads, kv_heads, head_dim, shard, .. } = *config;
+    let Config { hidden, heads, head_dim, shard, latent, .. } = *config;
     let senders = if shard.parallelism == Parallelism::Data { shard.ranks as usize } else { 1 };
     let (arrivals, experts, pages) =
         (senders * tokens, local_experts(config), limits.pages as usize);
-    let (routed, top_k, inner) =
-        config.routing.map_or((0, 0, 0), |to| (to.experts, to.top_k, to.inner));
+    let (top_k, inner) = (token_experts(config), config.routing.map_or(0, |to| to.inner));
     let inner = inner_elements(arrivals, top_k, experts, inner).max(inner_elements(
         tokens,
         1,
@@ -105,7 +79,13 @@ pub fn plan(
         config.dense_inner,
     ));
     let split_rows = tokens.max(tokens.min(MAX_SPLIT_ROWS) * MAX_PARTS);
-    let widest = tokens.max(reads).next_multiple_of(OPERAND_ROWS) * hidden.max(heads * head_dim);
+    let widest = tokens.max(reads).next_multiple_of(OPERAND_ROWS) * widest_input(config);
+    let [queries, latent_heads] =
+        latent.map_or([0; 2], |latent| [latent.query_width(config), head_dim]);
+    let (results, result_bytes) = match latent {
+        Some(latent) => (descriptor.max_run_results(), latent.rank * 2),
+        None => (descriptor.max_results(rows) * heads, head_dim * 4),
+    };
     let sizes = [
         (Space::Descriptor, descriptor.max_bytes(limits)),
         (Space::Cache, config.layers * pages * layer_page_bytes(config, fp8_cache) + 4),
@@ -114,10 +94,12 @@ pub fn plan(
         (Space::Residual, tokens * hidden * 4),
         (Space::Plain, operand_bytes(widest, false)),
         (Space::Quantised, operand_bytes(widest, true)),
-        (Space::Qkv, tokens * (heads + 2 * kv_heads) * head_dim * 2),
-        (Space::Means, descriptor.max_results(rows) * heads * head_dim * 4),
-        (Space::Masses, descriptor.max_results(rows) * heads * 4),
-        (Space::RouterLogits, split_rows * padded(routed) * 4),
+        (Space::Qkv, tokens * projected_width(config) * 2),
+        (Space::Queries, tokens * heads * queries * 2),
+        (Space::Heads, tokens * heads * latent_heads * 2),
+        (Space::Means, results * result_bytes),
+        (Space::Masses, results * 4),
+        (Space::RouterLogits, split_rows * padded(router_width(config)) * 4),
         (Space::Targets, tokens * 4),
         (
             Space::Gathered,
@@ -125,6 +107,7 @@ pub fn plan(
         ),
         (Space::SlotsHere, arrivals * 4),
         (Space::Counts, experts * COUNTER_BYTES),
+        (Space::Load, config.expert_layers * routed_experts(config) * COUNTER_BYTES),
         (Space::Lists, experts * arrivals * 8),
         (Space::TilesTaken, TILE_COUNTERS * 4),
         (Space::Inner, operand_bytes(inner, false)),

@@ -5,9 +5,13 @@ use baton_model::{Config, Shard};
 
 #[test]
 #[ignore = "needs NVRTC"]
-fn every_kernel_compiles_for_both_head_sizes() {
+fn every_kernel_compiles_for_every_kind_of_head() {
     let last_of_three = Shard { rank: 2, ranks: 3, ..Shard::ALONE };
-    for (model, shard) in [(Seeded::Llama, Shard::ALONE), (Seeded::Qwen3MoeFp8, last_of_three)] {
+    for (model, shard) in [
+        (Seeded::Llama, Shard::ALONE),
+        (Seeded::Qwen3MoeFp8, last_of_three),
+        (Seeded::DeepSeekV3Fp8, Shard::ALONE),
+    ] {
         let folder = tempfile::tempdir().unwrap();
         model.write(folder.path()).unwrap();
         let config = Config::read_shard(folder.path(), shard).unwrap();

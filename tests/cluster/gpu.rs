@@ -45,6 +45,12 @@ fn mixtral_scores_as_on_the_cpu() {
 
 #[test]
 #[ignore = "needs a Hopper GPU"]
+fn qwen2_scores_as_on_the_cpu() {
+    agrees(Seeded::Qwen2, BF16);
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
 fn qwen3_scores_as_on_the_cpu() {
     agrees(Seeded::Qwen3, BF16);
 }
@@ -65,6 +71,12 @@ fn qwen3_in_fp8_scores_as_on_the_cpu() {
 #[ignore = "needs a Hopper GPU"]
 fn qwen3_moe_in_fp8_scores_as_on_the_cpu() {
     agrees(Seeded::Qwen3MoeFp8, FP8);
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn deepseek_in_fp8_scores_as_on_the_cpu() {
+    agrees(Seeded::DeepSeekV3Fp8, FP8);
 }
 
 #[test]

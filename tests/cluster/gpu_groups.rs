@@ -92,6 +92,17 @@ fn tensor_parallel_ranks_score_as_the_cpu() {
 
 #[test]
 #[ignore = "needs a Hopper GPU"]
+fn a_shared_expert_counts_once_however_deepseek_is_split() {
+    let _shared = GPU.read();
+    let folder = Folder::of(Seeded::DeepSeekV3Fp8);
+    for split in [["--ranks=2", "--strategy=one-sided"], ["--ranks=3", "--strategy=nccl-all-gather"], ["--tensor-parallel=2", "--strategy=one-sided"]] {
+        let gpu = Cluster::start(up(&folder, &split).arg(SMALL));
+        agrees(&gpu, &folder, FP8, &format!("DeepSeek with {split:?}"));
+    }
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
 fn an_exchange_aborted_during_decode_frees_the_ranks_and_they_serve_again() {
     let _shared = GPU.read();
     let folder = Folder::of(Seeded::Qwen3MoeFp8);

@@ -2,15 +2,19 @@
 
 use baton_tests::{Cluster, Folder, Process, Seeded, Via, baton, random_ids};
 
-use crate::gpu::{BF16, GPU, distances, mean};
+use crate::gpu::{BF16, FP8, GPU, distances, mean};
 use crate::greedy;
 use crate::handoff::ALWAYS;
 
 const OUTPUT: usize = 12;
 
 fn hands_off(transport: &str, sides: &str) {
+    hands_off_model(Seeded::Qwen3Moe, BF16, transport, sides);
+}
+
+fn hands_off_model(kind: Seeded, bound: f32, transport: &str, sides: &str) {
     let _shared = GPU.read();
-    let folder = Folder::of(Seeded::Qwen3Moe);
+    let folder = Folder::of(kind);
     let mut up =
         baton(&["up", folder.path(), "--device=cuda", ALWAYS, sides, "--transport", transport]);
     let gpu = Cluster::start(up.args(["--max-sequences=8", "--cache-tokens=8192"]));
@@ -27,7 +31,7 @@ fn hands_off(transport: &str, sides: &str) {
         }
     }
     println!("{sides} by {transport}: mean error {:.4}; {:?}", mean(&errors), gpu.links());
-    assert!(mean(&errors) <= 2.0 * BF16);
+    assert!(mean(&errors) <= 2.0 * bound);
     assert!(gpu.links().iter().all(|link| link["transport"] == transport && link["bytes"] != 0));
     assert_eq!((gpu.handoffs("done"), gpu.handoffs("recomputes")), (6, 0));
     gpu.returns_to_baseline();
@@ -58,6 +62,13 @@ fn heads_are_gathered_and_shared_out_between_tensor_parallel_ranks() {
         hands_off(transport, "--prefill-tensor-parallel=2");
         hands_off(transport, "--generation-tensor-parallel=2");
     }
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn a_latent_cache_moves_to_every_rank_that_holds_it() {
+    hands_off_model(Seeded::DeepSeekV3Fp8, FP8, "grpc", "--prefill=1");
+    hands_off_model(Seeded::DeepSeekV3Fp8, FP8, "ipc", "--generation-tensor-parallel=2");
 }
 
 #[test]

@@ -2,6 +2,7 @@
 //! pieces of work. The page table stays on the host; a step carries the rows that it uses.
 
 mod records;
+mod runs;
 
 use std::cmp::Reverse;
 
@@ -9,8 +10,9 @@ use baton_model::{Chunk, Config, Input, Limits, Pick, Sampling, Step};
 use bytemuck::{bytes_of, cast_slice};
 
 pub use self::records::{Answer, RECORD_BYTES};
-use self::records::{Header, Read, Split, Tile, Token};
-use crate::kernels::constants::{PAGE_TOKENS, PREFILL_KEYS, PREFILL_ROWS};
+use self::records::{Header, Read, Run, Split, Tile, Token};
+pub use self::runs::{Runs, head_tiles};
+use crate::kernels::constants::{LATENT_ROWS, PAGE_TOKENS, PREFILL_KEYS, PREFILL_ROWS};
 
 /// The fewest keys in a part of a tile. Starting and joining a part costs about half as many.
 const PART_KEYS: u32 = 512;
@@ -62,6 +64,8 @@ pub struct Descriptor {
     splits: Vec<Split>,
     tiles: Vec<Tile>,
     read_tiles: Vec<Tile>,
+    /// A latent model has these in place of splits and tiles.
+    runs: Option<Runs>,
     pages: Vec<u32>,
     pub keys: Keys,
 }
@@ -69,7 +73,11 @@ pub struct Descriptor {
 impl Descriptor {
     pub fn new(config: &Config, multiprocessors: usize) -> Self {
         Self {
-            group: (config.heads / config.kv_heads) as u32,
+            group: if config.latent.is_some() {
+                1
+            } else {
+                (config.heads / config.kv_heads) as u32
+            },
             wave: (multiprocessors / config.kv_heads).max(1),
             table: Vec::new(),
             tokens: Vec::new(),
@@ -77,6 +85,7 @@ impl Descriptor {
             splits: Vec::new(),
             tiles: Vec::new(),
             read_tiles: Vec::new(),
+            runs: config.latent.map(|_| Runs::new(config.heads, multiprocessors)),
             pages: Vec::new(),
             keys: Keys::default(),
         }
@@ -99,6 +108,11 @@ impl Descriptor {
             + PART_ROUNDS * self.wave * (PREFILL_ROWS / self.group) as usize
     }
 
+    /// The most rows in the results of a latent model's runs, whose blocks are at most a wave.
+    pub fn max_run_results(&self) -> usize {
+        2 * self.wave * LATENT_ROWS
+    }
+
     /// The size of the largest descriptor.
     pub fn max_bytes(&self, limits: &Limits) -> usize {
         let (rows, tokens) = (limits.rows as usize, limits.step_tokens as usize);
@@ -109,6 +123,7 @@ impl Descriptor {
             + size_of::<Tile>()
                 * 2
                 * (rows + tokens / (PREFILL_ROWS / self.group) as usize + PART_ROUNDS * self.wave)
+            + size_of::<Run>() * self.runs.as_ref().map_or(0, |runs| runs.most(tokens))
             + size_of::<u32>() * rows * limits.context.div_ceil(PAGE_TOKENS) as usize
     }
 
@@ -126,6 +141,7 @@ impl Descriptor {
         self.splits.sort_unstable_by_key(|split| Reverse(split.pages));
         self.tiles.sort_by_key(|tile| Reverse(tile.keys(self.group)));
         let results = self.split_last_tiles();
+        self.runs.iter_mut().for_each(Runs::cut);
         for read in &self.reads {
             self.tokens[read.token as usize].is_read = 1;
         }
@@ -186,7 +202,13 @@ impl Descriptor {
         self.pages.extend_from_slice(pages);
 
         let (count, end, first_split) = (chunk.tokens(), chunk.end(), self.splits.len() as u32);
-        if count == 1 {
+        match count {
+            1 => self.keys.decoded += end as usize,
+            _ => self.keys.prefilled += count as usize * (cached + end + 1) as usize / 2,
+        }
+        if let Some(runs) = &mut self.runs {
+            runs.add(first_token, cached..end, first_page);
+        } else if count == 1 {
             let total = pages.len() as u32;
             let splits = total.div_ceil(split_pages);
             self.splits.extend((0..splits).map(|split| {
@@ -201,7 +223,6 @@ impl Descriptor {
                     pages: next - first,
                 }
             }));
-            self.keys.decoded += end as usize;
         } else {
             let (rows, most) = (count * self.group, PREFILL_ROWS / self.group * self.group);
             self.tiles.extend((0..rows).step_by(most as usize).map(|first_row| Tile {
@@ -213,7 +234,6 @@ impl Descriptor {
                 parts: 1,
                 first_page,
             }));
-            self.keys.prefilled += count as usize * (cached + end + 1) as usize / 2;
         }
 
         let ids = match &chunk.input {
@@ -259,12 +279,13 @@ impl Descriptor {
     pub fn write(&self, to: &mut [u8], base: u64, answers: u64) -> usize {
         let mut end = size_of::<Header>();
         // Reads go first, as only they need eight-byte alignment.
-        let arrays: [&[u8]; 6] = [
+        let arrays: [&[u8]; 7] = [
             cast_slice(&self.reads),
             cast_slice(&self.tokens),
             cast_slice(&self.splits),
             cast_slice(&self.tiles),
             cast_slice(&self.read_tiles),
+            self.runs.as_ref().map_or(&[], |runs| cast_slice(&runs.all)),
             cast_slice(&self.pages),
         ];
         let arrays = arrays.map(|bytes| {

@@ -6,10 +6,11 @@ use baton_model::{MAX_TOP_LOGPROBS, Picked};
 use bytemuck::{Pod, Zeroable};
 
 /// For the kernels to check.
-pub const RECORD_BYTES: [(&str, usize); 6] = [
+pub const RECORD_BYTES: [(&str, usize); 7] = [
     ("TOKEN_BYTES", size_of::<Token>()),
     ("SPLIT_BYTES", size_of::<Split>()),
     ("TILE_BYTES", size_of::<Tile>()),
+    ("RUN_BYTES", size_of::<Run>()),
     ("READ_BYTES", size_of::<Read>()),
     ("HEADER_BYTES", size_of::<Header>()),
     ("ANSWER_BYTES", size_of::<Answer>()),
@@ -65,6 +66,20 @@ impl Tile {
 }
 
 #[repr(C)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+pub(super) struct Run {
+    pub token: u32,
+    pub tokens: u32,
+    pub keys: u32,
+    pub first_page: u32,
+    pub pages: u32,
+    pub result: i32,
+    pub joins: u32,
+    pub next: u32,
+    pub alone: u32,
+}
+
+#[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub(super) struct Read {
     pub noise_key: u64,
@@ -82,7 +97,7 @@ pub(super) struct Read {
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub(super) struct Header {
     pub counts: [u32; 6],
-    pub arrays: [u64; 6],
+    pub arrays: [u64; 7],
     pub answers: u64,
 }
 

@@ -132,6 +132,15 @@ impl Pinned {
         // SAFETY: as above, and `self` is borrowed uniquely.
         unsafe { std::slice::from_raw_parts_mut(self.address as *mut u8, self.bytes) }
     }
+
+    /// Fills it with the start of `from`, on its own stream, and waits for that.
+    pub fn fetch(&mut self, from: &Buffer) -> Result<()> {
+        let (from, stream) = (from.holding(self.bytes)?, self.gpu.raw_stream()?);
+        // SAFETY: the range is checked, and the copy is awaited while both sides are borrowed.
+        unsafe { result::memcpy_dtoh_async(self.as_mut_bytes(), from, stream) }
+            .and_then(|()| self.gpu.stream.synchronize())
+            .doing("downloading")
+    }
 }
 
 impl Drop for Pinned {

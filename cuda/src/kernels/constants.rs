@@ -40,6 +40,13 @@ constants! {
     /// The most pages that a block of decode attention keeps in flight.
     MAX_DECODE_STAGES: usize = 8;
 
+    /// Query rows in a tile of latent attention, and the pages that its block holds.
+    LATENT_ROWS: usize = 64;
+    LATENT_STAGES: usize = 3;
+    /// Steps of 16 channels for which it keeps the queries in shared memory.
+    LATENT_SHARED_STEPS: usize = 5;
+    LATENT_THREADS: usize = 384;
+
     /// Blocks that share a row of logits, and threads in each.
     SAMPLE_BLOCKS: usize = 8;
     SAMPLE_THREADS: usize = 512;
@@ -47,6 +54,6 @@ constants! {
     LISTED_PAGES: usize = 496;
     /// Bytes that a block of `copy_pages` moves.
     COPIED_BYTES: usize = 16 << 10;
-    /// Threads in a block of `norm`, `widen` or `copy_pages`.
+    /// Threads in a block of `norm`, `per_head`, `widen` or `copy_pages`.
     PLAIN_THREADS: usize = 256;
 }

@@ -45,5 +45,5 @@ impl Library {
 fn cubin(module: Module, config: &Config) -> Result<Vec<u8>> {
     let source = module.source(config);
     let key = super::fingerprint()? + &source;
-    disk::cached("kernels", &key, || driver::compile(module.file(), &source, &super::SOURCES))
+    disk::cached("kernels", &key, || driver::compile(module.file(), &source, super::SOURCES))
 }

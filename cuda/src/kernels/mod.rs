@@ -6,19 +6,21 @@ mod library;
 use std::collections::HashSet;
 use std::fmt::Write;
 
-use baton_model::{Config, MAX_TOP_LOGPROBS, Result, Routing};
+use baton_model::{Config, ExpertGroups, MAX_TOP_LOGPROBS, Result, Routing};
 use rayon::prelude::*;
 
 use crate::driver;
+use crate::workspace::{local_experts, token_experts};
 pub use library::Library;
 
 macro_rules! sources {
     ($($name:literal)*) => { [$(($name, include_str!(concat!("../../kernels/", $name)))),*] };
 }
 
-const SOURCES: [(&str, &str); 23] = sources!(
+const SOURCES: &[(&str, &str)] = &sources!(
     "decode.cu" "embed.cu" "exchange.cu" "gemm.cu" "gemv.cu" "merge.cu" "norm.cu" "pages.cu"
     "prefill.cu" "rotate.cu" "route.cu" "sample.cu" "widen.cu"
+    "bias.cu" "compressed.cu" "latent.cu" "per_head.cu" "latent.cuh" "router.cuh"
     "experts.cuh" "layout.cuh" "numbers.cuh" "parts.cuh" "ptx.cuh" "rotary.cuh" "step.cuh"
     "cluster.cuh" "tiles.cuh" "wgmma.cuh"
 );
@@ -56,6 +58,7 @@ impl Product {
 pub enum Module {
     Embed,
     Norm,
+    Bias,
     Route,
     Exchange,
     Pages,
@@ -66,6 +69,9 @@ pub enum Module {
     Prefill,
     Decode { fp8_cache: bool },
     Merge,
+    Compressed,
+    PerHead { fp8: bool },
+    Latent,
     Sample,
 }
 
@@ -77,6 +83,7 @@ impl Module {
         match self {
             Self::Embed => "embed.cu",
             Self::Norm => "norm.cu",
+            Self::Bias => "bias.cu",
             Self::Route => "route.cu",
             Self::Pages => "pages.cu",
             Self::Exchange => "exchange.cu",
@@ -87,6 +94,9 @@ impl Module {
             Self::Prefill => "prefill.cu",
             Self::Decode { .. } => "decode.cu",
             Self::Merge => "merge.cu",
+            Self::Compressed => "compressed.cu",
+            Self::PerHead { .. } => "per_head.cu",
+            Self::Latent => "latent.cu",
             Self::Sample => "sample.cu",
         }
     }
@@ -95,6 +105,7 @@ impl Module {
         match self {
             Self::Embed => &["embed", "end"],
             Self::Norm => &["norm_rows"],
+            Self::Bias => &["add_bias"],
             Self::Route => &["route"],
             Self::Pages => &["copy_pages"],
             Self::Exchange => &["dispatch", "unpack", "reply"],
@@ -108,6 +119,9 @@ impl Module {
             Self::Prefill => &["prefill"],
             Self::Decode { .. } => &["decode"],
             Self::Merge => &["merge_deep", "merge_wide"],
+            Self::Compressed => &["norm_compressed"],
+            Self::PerHead { .. } => &["absorb", "expand"],
+            Self::Latent => &["attend_latent", "join_runs"],
             Self::Sample => &["sample"],
         }
     }
@@ -116,6 +130,7 @@ impl Module {
     fn source(self, config: &Config) -> String {
         let routing =
             config.routing.unwrap_or(Routing { experts: 1, top_k: 1, inner: 0, normalize: true });
+        let groups = config.expert_groups.unwrap_or(ExpertGroups { count: 0, kept: 0, scale: 1.0 });
         let own = config.shard.experts(routing.experts);
         let mut integers = vec![
             ("VOCAB", config.vocab),
@@ -127,8 +142,13 @@ impl Module {
             ("RANKS", config.shard.ranks as usize),
             ("RANK", config.shard.rank as usize),
             ("FIRST_EXPERT", own.start),
-            ("LOCAL_EXPERTS", own.len().max(1)),
-            ("TOP_K", routing.top_k),
+            ("LOCAL_EXPERTS", local_experts(config).max(1)),
+            ("TOP_K", token_experts(config).max(1)),
+            ("SHARED_EXPERT", (config.shared_inner > 0).into()),
+            ("SHARED_GATED", config.shared_gated.into()),
+            ("EXPERT_GROUPS", groups.count),
+            ("KEPT_GROUPS", groups.kept),
+            ("QUERY_RANK", config.latent.map_or(0, |latent| latent.query_rank)),
             ("NORMALIZE_ROUTING", routing.normalize.into()),
             ("MAX_TOP_LOGPROBS", MAX_TOP_LOGPROBS.into()),
             (
@@ -150,7 +170,12 @@ impl Module {
         if let Self::Gemv { channels, columns, .. } = self {
             integers.extend([("CHANNELS", channels), ("COLUMNS", columns)]);
         }
+        if let Self::PerHead { fp8 } = self {
+            integers.push(("FP8", fp8.into()));
+        }
         let floats = [
+            ("ROUTING_SCALE", groups.scale),
+            ("ROTARY_GAIN", config.latent.map_or(1.0, |latent| latent.rotary_gain)),
             ("NORM_EPS", config.norm_eps),
             ("ATTENTION_SCALE", config.attention_scale),
             ("EMBEDDING_SCALE", config.embedding_scale),
@@ -183,12 +208,15 @@ pub fn compile_all(config: &Config) -> Result<()> {
     use Module::*;
 
     driver::compiler_version()?;
-    let mut modules = vec![Embed, Norm, Route, Exchange, Pages, Widen, Prefill, Merge, Sample];
-    modules.extend(
-        [false, true]
-            .into_iter()
-            .flat_map(|fp8_cache| [Rotate { fp8_cache }, Decode { fp8_cache }]),
-    );
+    let mut modules = vec![Embed, Norm, Bias, Route, Exchange, Pages, Sample];
+    for fp8 in [false, true] {
+        modules.extend(match config.latent {
+            Some(_) => vec![Compressed, PerHead { fp8 }, Latent],
+            None => {
+                vec![Rotate { fp8_cache: fp8 }, Widen, Prefill, Decode { fp8_cache: fp8 }, Merge]
+            }
+        });
+    }
     let dense = [Sink::Bf16, Sink::F32, Sink::Gate, Sink::Add].map(|sink| (false, sink));
     for (routed, sink) in dense.into_iter().chain([(true, Sink::Gate), (true, Sink::Add)]) {
         for fp8 in [false, true] {
@@ -198,7 +226,6 @@ pub fn compile_all(config: &Config) -> Result<()> {
         }
     }
     let modules: HashSet<_> = modules.into_iter().collect();
-    let compile =
-        |module: &Module| driver::compile(module.file(), &module.source(config), &SOURCES);
+    let compile = |module: &Module| driver::compile(module.file(), &module.source(config), SOURCES);
     modules.par_iter().try_for_each(|module| compile(module).map(drop))
 }

@@ -65,7 +65,7 @@ impl Program {
         Ok(output)
     }
 
-    fn cache(&self, layer: usize) -> Result<u64> {
+    pub(super) fn cache(&self, layer: usize) -> Result<u64> {
         let bytes =
             self.setting.pages * layer_page_bytes(&self.setting.config, self.setting.fp8_cache);
         Ok(self.space(Space::Cache, (layer + 1) * bytes)? + (layer * bytes) as u64)

@@ -1,14 +1,31 @@
 //! The blocks of the forward pass, each as a few launches.
 
-use baton_model::{Error, Result};
+use baton_model::{Error, LatentWeights, Result};
 
 use super::products::Projection;
 use super::{Attending, Link, Operand, Parts, Program, grid, work};
 use crate::driver::Arguments;
-use crate::kernels::constants::{PLAIN_THREADS, SAMPLE_BLOCKS, SAMPLE_THREADS};
+use crate::kernels::constants::{COUNTER_BYTES, PLAIN_THREADS, SAMPLE_BLOCKS, SAMPLE_THREADS};
 use crate::kernels::{Module, Sink};
 use crate::weights::{Matrix, Mlps};
-use crate::workspace::{Space, inner_elements, local_experts, padded};
+use crate::workspace::{
+    Space, inner_elements, local_experts, padded, projected_width, routed_experts, router_width,
+};
+
+/// How a layer mixes its tokens. It waits for the output projection, which decides its precision.
+pub enum Mixing {
+    Attention(Attending),
+    Latent(usize, LatentWeights<u64, Matrix>),
+}
+
+/// What picks a layer's experts.
+#[derive(Clone, Copy)]
+pub struct Router {
+    pub norm: u64,
+    pub matrix: Matrix,
+    /// Null unless they are picked in groups.
+    pub bias: u64,
+}
 
 /// What a `norm` launch is to make of the residual stream.
 #[derive(Default)]
@@ -36,16 +53,34 @@ impl Program {
     }
 
     pub fn project(&mut self, norm: u64, qkv: &Matrix) -> Result<()> {
-        self.project_normed(norm, Projection::new("qkv", qkv, Sink::Bf16), self.qkv()?)
+        let projected = self.space(Space::Qkv, self.sizes.tokens * padded(qkv.columns) * 2)?;
+        self.project_normed(norm, Projection::new("qkv", qkv, Sink::Bf16), projected)
+    }
+
+    pub fn add_bias(&mut self, bias: u64) -> Result<()> {
+        let (tokens, width) = (self.sizes.tokens, projected_width(&self.setting.config));
+        let rows = self.space(Space::Qkv, tokens * width * 2)?;
+        let arguments = self.arguments().wide([rows, bias]).int(width / 8);
+        self.push(
+            (Module::Bias, 0),
+            grid(tokens, 512),
+            arguments,
+            work("bias", tokens * width * 4),
+        );
+        Ok(())
     }
 
     pub fn add_attended(
         &mut self,
-        attending: Attending,
+        mixing: Mixing,
         output: &Matrix,
         link: Option<&mut Link>,
     ) -> Result<()> {
-        let attended = self.attend(attending, output.fp8 && !self.few())?;
+        let fp8 = output.fp8 && !self.few();
+        let attended = match mixing {
+            Mixing::Attention(attending) => self.attend(attending, fp8)?,
+            Mixing::Latent(layer, weights) => self.attend_latent(layer, &weights, fp8)?,
+        };
         self.add(Projection::new("attention output", output, Sink::Add), attended)?;
         self.all_reduce(link)
     }
@@ -58,19 +93,22 @@ impl Program {
 
     pub fn add_experts(
         &mut self,
-        norm: u64,
-        router: &Matrix,
+        Router { norm, matrix: ref router, bias }: Router,
         experts: &Mlps,
         link: Option<&mut Link>,
     ) -> Result<()> {
         let config = &self.setting.config;
-        let expected = [config.routing.map_or(0, |routing| routing.experts), local_experts(config)];
+        let expected = [router_width(config), local_experts(config)];
         if [router.columns, experts.count] != expected || router.fp8 {
             let ([routed, held], [all, own]) = ([router.columns, experts.count], expected);
             return Err(Error::Step(format!(
                 "it needs a bf16 router of {all} and {own} experts, not one of {routed} and {held}"
             )));
         }
+        let counters = routed_experts(config) * COUNTER_BYTES;
+        let before = self.routed_layers * counters;
+        self.router = [bias, self.space(Space::Load, before + counters)? + before as u64];
+        self.routed_layers += 1;
         let (tokens, normed) = (self.sizes.tokens, self.normed(&experts.gate_up)?);
         let routing = Projection { guest: true, ..Projection::new("router", router, Sink::F32) };
         let cut = self.cut(routing, !self.few());
@@ -88,8 +126,12 @@ impl Program {
         })?;
         self.gemm(routing, cut, self.normed(router)?, [logits, 0])?;
         // `Launch` and `Router`, with which both kernels that route begin.
-        let routed: Arguments =
-            self.arguments().wide([logits]).int(cut.parts).int(self.final_layer.into());
+        let routed: Arguments = self
+            .arguments()
+            .wide([logits])
+            .wide(self.router)
+            .int(cut.parts)
+            .int(self.final_layer.into());
         if self.exchanges_tokens() {
             return self.exchange(link, routed, normed, |program, gathered| {
                 program.add_mlps(norm, experts, true, gathered)
@@ -178,8 +220,9 @@ impl Program {
         routed: bool,
         normed: Operand,
     ) -> Result<()> {
-        let gate =
-            Projection { routed, ..Projection::new("gate and up", &mlps.gate_up, Sink::Gate) };
+        let roles =
+            if routed { ["gate and up", "down"] } else { ["dense gate and up", "dense down"] };
+        let gate = Projection { routed, ..Projection::new(roles[0], &mlps.gate_up, Sink::Gate) };
         let groups = if routed { mlps.count } else { 0 };
         let elements =
             inner_elements(self.rows(gate), self.fan_out(gate), groups, mlps.gate_up.columns);
@@ -191,7 +234,7 @@ impl Program {
         }
         // It relies on coming straight after the gate, as `kernels/step.cuh` explains.
         self.add(
-            Projection { routed, guest: true, ..Projection::new("down", &mlps.down, Sink::Add) },
+            Projection { routed, guest: true, ..Projection::new(roles[1], &mlps.down, Sink::Add) },
             inner,
         )
     }

@@ -8,7 +8,7 @@ use crate::driver::{Grid, HALF_SHARED};
 use crate::kernels::constants::{GEMV_ROW_GAP, GEMV_SLOTS, GEMV_WARPS};
 use crate::kernels::{Module, Sink};
 use crate::tiling::LINE;
-use crate::workspace::{Space, padded};
+use crate::workspace::{Space, local_experts, padded, token_experts, widest_input};
 
 /// Bytes of one slot in the rings of all of a `gemv` block's warps.
 const GEMV_SLOT: usize = GEMV_WARPS * 16 * LINE;
@@ -21,8 +21,8 @@ fn staged_bytes(rows: usize, channels: usize) -> usize {
 
 /// The most tokens that `gemv` can take. It knows nothing of groups.
 pub fn few_tokens(config: &Config) -> usize {
-    let dense = config.hidden.max(config.heads * config.head_dim).max(config.dense_inner);
-    let (rows, inner) = config.routing.map_or((0, 0), |routing| (routing.top_k, routing.inner));
+    let dense = widest_input(config).max(config.dense_inner);
+    let (rows, inner) = (token_experts(config), config.routing.map_or(0, |routing| routing.inner));
     let fits = |&tokens: &usize| {
         staged_bytes(tokens, dense).max(staged_bytes(tokens * rows, inner)) <= GEMV_STAGED
     };
@@ -53,7 +53,8 @@ impl Program {
         let wanted = items.div_ceil(blocks) * units.div_ceil(GEMV_WARPS);
         // About what it needs besides its rings, which get the rest of half a multiprocessor.
         let kept_tiles = if sink == Sink::Add { 1 } else { (8 / tokens).max(2) };
-        let fixed = tokens * (kept_tiles * 1024 + 300) + 1800 + staged + LINE;
+        let routing = 8 * local_experts(&self.setting.config).max(128);
+        let fixed = tokens * (kept_tiles * 1024 + 300) + 776 + routing + staged + LINE;
         let slots = ((HALF_SHARED - 128).saturating_sub(fixed) / GEMV_SLOT)
             .max(2)
             .min(wanted)
@@ -64,8 +65,8 @@ impl Program {
 
         let paced = tokens == 1 && !projection.guest && !projection.by_reads && sink != Sink::Gate;
         let router_logits = self.setting.workspace.get(Space::RouterLogits).address();
-        let arguments =
-            self.arguments().wide(matrix.fields).wide([input, norm, router_logits, output]);
+        let arguments = self.arguments().wide(matrix.fields).wide([input, norm, router_logits]);
+        let arguments = arguments.wide(self.router).wide([output]);
         let arguments = arguments.int(slots).int(projection.by_reads.into()).int(paced.into());
         let kernel = (
             Module::Gemv { product: projection.product(), channels, columns },

@@ -9,6 +9,7 @@ mod blocks;
 mod gemm;
 mod gemv;
 mod group;
+mod latent;
 mod products;
 
 use std::time::Duration;
@@ -23,6 +24,7 @@ use crate::timing::Timed;
 use crate::workspace::{Space, Workspace, operand_bytes};
 
 pub use attention::Attending;
+pub use blocks::{Mixing, Router};
 pub use gemm::Tactic;
 pub use gemv::few_tokens;
 pub use group::{Link, Post};
@@ -92,13 +94,17 @@ pub struct Program {
     parcel_bytes: usize,
     /// In the last layer, only the tokens that are read need attention and experts.
     final_layer: bool,
+    /// Layers of experts so far.
+    routed_layers: usize,
+    /// The bias and the load counters of the last one's router, or null.
+    router: [u64; 2],
 }
 
 /// The values and scales of activations, as `Operand` in `kernels/layout.cuh`.
 type Operand = [u64; 2];
 
 fn work(role: &'static str, bytes: usize) -> Timed {
-    Timed { role, time: Duration::ZERO, bytes, expert_bytes: 0, operations: 0 }
+    Timed { role, time: Duration::ZERO, bytes, expert_bytes: 0, operations: 0, fp8: false }
 }
 
 fn grid(blocks: usize, threads: usize) -> Grid {
@@ -121,6 +127,8 @@ impl Program {
             reductions: 0,
             parcel_bytes: 0,
             final_layer: false,
+            routed_layers: 0,
+            router: [0; 2],
         }
     }
 
@@ -128,7 +136,7 @@ impl Program {
     pub fn begin(&mut self, sizes: Sizes, keys: Keys) {
         self.launches.clear();
         (self.sizes, self.keys, self.parts) = (sizes, keys, Parts::default());
-        (self.reductions, self.final_layer) = (0, false);
+        (self.reductions, self.final_layer, self.routed_layers) = (0, false, 0);
     }
 
     /// Closes a timed list with a kernel that marks its end.

@@ -5,6 +5,7 @@ use crate::kernels::{Product, Sink};
 use crate::tiling::LINE;
 use crate::timing::Timed;
 use crate::weights::Matrix;
+use crate::workspace::token_experts;
 
 /// One product of the forward pass.
 #[derive(Clone, Copy)]
@@ -39,14 +40,20 @@ impl Program {
     }
 
     pub(super) fn fan_out(&self, projection: Projection) -> usize {
-        self.setting.config.routing.filter(|_| projection.routed).map_or(1, |routing| routing.top_k)
+        if projection.routed { token_experts(&self.setting.config) } else { 1 }
     }
 
     pub(super) fn product_work(&self, projection: Projection) -> Timed {
         let Projection { matrix, sink, .. } = projection;
         let weights = matrix.columns * matrix.depth * LINE * if sink == Sink::Gate { 2 } else { 1 };
-        let rows = self.rows(projection) * self.fan_out(projection);
+        let (role, tokens) = match self.sizes.reads {
+            reads if projection.routed && self.final_layer && reads < self.sizes.tokens => {
+                ("last layer's experts", reads)
+            }
+            _ => (projection.role, self.rows(projection)),
+        };
+        let operations = 2 * tokens * self.fan_out(projection) * weights;
         let (dense, expert_bytes) = if projection.routed { (0, weights) } else { (weights, 0) };
-        Timed { expert_bytes, operations: 2 * rows * weights, ..work(projection.role, dense) }
+        Timed { expert_bytes, operations, fp8: matrix.fp8, ..work(role, dense) }
     }
 }

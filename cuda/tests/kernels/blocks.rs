@@ -1,6 +1,6 @@
 //! What each block adds to the residual stream, row by row.
 
-use baton_model::{Dtype, Routing};
+use baton_model::{Dtype, ExpertGroups, Latent, Routing};
 
 use crate::rig::{Block, Shapes, Slice, rigs};
 
@@ -15,6 +15,9 @@ pub const FP8: Shapes = Shapes {
     fp8_cache: false,
     step_tokens: 4096,
     routing: Routing { experts: 12, top_k: 4, inner: 0, normalize: true },
+    expert_groups: None,
+    shared: [false; 2],
+    latent: None,
 };
 /// Deeper than one round of any kernel's threads, with heads narrower than a scale.
 const FP8_WIDE: Shapes = Shapes {
@@ -44,6 +47,36 @@ const BF16_GROUPED: Shapes = Shapes {
     ..FP8
 };
 
+const R1: Latent = Latent { query_rank: 384, rank: 512, plain: 128, value: 128, rotary_gain: 1.0 };
+/// R1's head and routing, with a rank's share of its heads.
+pub const DEEPSEEK: Shapes = Shapes {
+    inner: 128,
+    heads: [16, 1, 576],
+    latent: Some(R1),
+    routing: Routing { experts: 256, top_k: 8, inner: 0, normalize: true },
+    expert_groups: Some(ExpertGroups { count: 8, kept: 4, scale: 2.5 }),
+    shared: [true, false],
+    ..FP8
+};
+/// Heads that fill neither of two tiles, queries that are not compressed, and groups across lanes.
+const DEEPSEEK_ODD: Shapes = Shapes {
+    dtype: Dtype::Bf16,
+    hidden: 192,
+    heads: [67, 1, 320],
+    head_norms: false,
+    latent: Some(Latent { query_rank: 0, rank: 256, rotary_gain: 1.2, ..R1 }),
+    routing: Routing { experts: 60, top_k: 3, inner: 0, normalize: false },
+    expert_groups: Some(ExpertGroups { count: 5, kept: 2, scale: 0.5 }),
+    ..DEEPSEEK
+};
+/// Qwen3-Next's experts.
+const GATED_SHARE: Shapes = Shapes {
+    inner: 128,
+    routing: Routing { experts: 512, top_k: 10, inner: 0, normalize: true },
+    shared: [true; 2],
+    ..FP8
+};
+
 pub const ALL: [Shapes; 4] = [FP8, FP8_WIDE, BF16_ODD, BF16_GROUPED];
 const BOTH_CACHES: [Shapes; 6] = [
     FP8,
@@ -62,6 +95,12 @@ fn compare(block: Block, all: &[Shapes], steps: &[Vec<Slice>]) {
         // Rounding the input of the last product to FP8 costs 2.7% on average.
         let tolerance = match shapes {
             Shapes { fp8_cache: true, .. } => 0.12,
+            // A compressed query is rounded so too, which shows through the softmax.
+            Shapes { dtype: Dtype::Fp8, latent: Some(_), .. }
+                if matches!(block, Block::Attention) =>
+            {
+                0.07
+            }
             Shapes { dtype: Dtype::Fp8, .. } => 0.045,
             // Without head norms, rounding queries and keys shows through the softmax.
             Shapes { head_norms: false, .. } if matches!(block, Block::Attention) => 0.04,
@@ -117,6 +156,12 @@ fn routing_and_experts_match_the_cpu() {
     compare(Block::Experts, &ALL, &token_counts());
 }
 
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn routing_in_groups_and_shared_experts_match_the_cpu() {
+    compare(Block::Experts, &[DEEPSEEK, DEEPSEEK_ODD, GATED_SHARE], &token_counts());
+}
+
 /// Steps from lists of (row, new tokens), each row going on from where it was.
 fn continuing(steps: impl IntoIterator<Item = Vec<(u32, u32)>>) -> Vec<Vec<Slice>> {
     let mut lengths = std::collections::HashMap::new();
@@ -156,4 +201,15 @@ fn decode_attention_matches_the_cpu_alone_and_beside_prefill() {
         [decodes(1), decodes(1), prompts, vec![(1, 1)], mixed, vec![(2, 1), (1, 3), (10, 1)]];
     let batches = [2, 3, 8, 9, 33, 129, 257, 7].map(decodes);
     compare(Block::Attention, &BOTH_CACHES, &continuing(first.into_iter().chain(batches)));
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn latent_attention_matches_the_cpu() {
+    let decodes = |count: u32| (0..count).map(|row| (row, 1)).collect::<Vec<_>>();
+    let prompts = (1..).zip([900, 2, 3, 62, 63, 64, 65, 129]).collect();
+    let first = [vec![], decodes(1), prompts, vec![(1, 1)], vec![(1, 5), (0, 1), (4, 7)]];
+    let steps = first.into_iter().chain([2, 3, 8, 9, 129, 257, 7].map(decodes));
+    let five_heads = Shapes { dtype: Dtype::Bf16, heads: [5, 1, 576], ..DEEPSEEK };
+    compare(Block::Attention, &[DEEPSEEK, DEEPSEEK_ODD, five_heads], &continuing(steps));
 }

@@ -1,14 +1,14 @@
 //! NaN beside real rows, offsets past 32 bits, launches that must be refused, and moved pages.
 
-use baton_model::{Backend, Error, Page, Routing, Span};
+use baton_model::{Backend, Error, Page, Pick, Read, Routing, Span};
 
-use crate::blocks::{ALL, FP8, distance};
+use crate::blocks::{ALL, DEEPSEEK, FP8, distance};
 use crate::rig::{Block, Shapes, Slice, rigs};
 
 #[test]
 #[ignore = "needs a Hopper GPU"]
 fn a_row_of_nan_does_not_reach_its_neighbours() {
-    for shapes in ALL {
+    for shapes in ALL.into_iter().chain([DEEPSEEK]) {
         let (_, mut gpu) = rigs(&shapes);
         for (block, count) in [Block::Attention, Block::Dense, Block::Experts]
             .into_iter()
@@ -79,4 +79,22 @@ fn a_sequence_goes_on_from_pages_that_were_copied_head_by_head() {
         assert!(source.read(Span { pages: &[Page(u32::MAX)], heads: 0..1 }, one).is_err());
         assert!(source.read(Span { pages: &pages[..1], heads: 2..3 }, one).is_err());
     }
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn experts_are_counted_as_on_the_cpu_without_padding() {
+    let (mut cpu, mut gpu) = rigs(&DEEPSEEK);
+    for count in [1, 3, 33] {
+        // A read makes it a graph, which is planned for a round number of tokens.
+        let read = Read { offset: 0, pick: Pick::Given(0), logprobs: None };
+        let slice = |row| Slice { reads: vec![read], ..Slice::new(row, 0..1) };
+        let slices: Vec<_> = (0..count).map(slice).collect();
+        cpu.launch(Block::Experts, &slices);
+        gpu.launch(Block::Experts, &slices);
+        cpu.finish();
+        gpu.finish();
+    }
+    let [want, got] = [cpu.device.expert_load(), gpu.device.expert_load()];
+    assert_eq!(got.unwrap().read().unwrap(), want.unwrap().read().unwrap());
 }

@@ -9,8 +9,8 @@ use baton_cpu::Cpu;
 use baton_cuda::Cuda;
 use baton_model::seeded::{vector, weight};
 use baton_model::{
-    Backend, Chunk, Config, Dtype, HeadNorms, Input, Limits, MlpWeights, Page, Picked, Read,
-    Result, Routing, Row, Shard, Step, Tensor, Weight,
+    Backend, Chunk, Config, Dtype, ExpertGroups, HeadNorms, Input, Latent, LatentWeights, Limits,
+    MlpWeights, Page, Picked, Read, Result, Routing, Row, Shard, Step, Tensor, Weight,
 };
 use half::bf16;
 
@@ -31,6 +31,10 @@ pub struct Shapes {
     pub fp8_cache: bool,
     pub step_tokens: u32,
     pub routing: Routing,
+    pub expert_groups: Option<ExpertGroups>,
+    /// Whether there is a shared expert, and whether it has a gate.
+    pub shared: [bool; 2],
+    pub latent: Option<Latent>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -65,17 +69,17 @@ impl Slice {
 impl Shapes {
     fn config(&self) -> Config {
         let [heads, kv_heads, head_dim] = self.heads;
-        let pairs = head_dim / 2;
+        let pairs = (head_dim - self.latent.map_or(0, |latent| latent.rank)) / 2;
         Config {
             shard: Shard::ALONE,
             first_kv_head: 0,
-            expert_groups: None,
-            shared_inner: 0,
-            latent: None,
             gated: false,
             recurrent: None,
             expert_layers: 1,
-            shared_gated: false,
+            expert_groups: self.expert_groups,
+            shared_inner: if self.shared[0] { self.inner } else { 0 },
+            shared_gated: self.shared[1],
+            latent: self.latent,
             dense_inner: self.inner,
             vocab: self.vocab,
             hidden: self.hidden,
@@ -130,9 +134,11 @@ struct Layer<B: Backend> {
     norm: B::Vector,
     qkv: B::Matrix,
     head_norms: Option<HeadNorms<B::Vector>>,
+    latent: Option<LatentWeights<B::Vector, B::Matrix>>,
     output: B::Matrix,
     dense: B::Mlps,
     router: B::Matrix,
+    bias: Option<B::Vector>,
     experts: B::Mlps,
     head: B::Matrix,
 }
@@ -141,27 +147,60 @@ impl<B: Backend> Layer<B> {
     fn new(shapes: &Shapes, device: &mut B) -> Result<Self> {
         let Shapes { dtype, vocab, hidden, heads: [heads, kv_heads, size], routing, .. } = *shapes;
         let norm: Vec<_> = (0..hidden).map(|channel| [1.0, 0.5, 2.0][channel % 7 % 3]).collect();
-        let qkv = [("q", heads), ("k", kv_heads), ("v", kv_heads)];
+        let (qkv, value) = match shapes.latent {
+            Some(Latent { query_rank: 0, value, .. }) => {
+                (vec![("q", heads * 192), ("k", size)], value)
+            }
+            Some(Latent { query_rank, value, .. }) => (vec![("q", query_rank), ("k", size)], value),
+            None => {
+                (vec![("q", heads * size), ("k", kv_heads * size), ("v", kv_heads * size)], size)
+            }
+        };
+        let qkv = qkv.into_iter().map(|(name, rows)| weight(name, dtype, rows, hidden, 0.8));
+        let [experts, logits] = shapes.shared.map(|more| routing.experts + usize::from(more));
+        let bias = device.vector(&vector("bias", routing.experts, -0.5))?;
         let query = device.vector(&vector("query", size, 1.0))?;
         let key = device.vector(&vector("key", size, 1.0))?;
         Ok(Self {
             table: device.matrix(&[shapes.table()])?,
             norm: device.vector(&norm)?,
-            qkv: device
-                .matrix(&qkv.map(|(name, heads)| weight(name, dtype, heads * size, hidden, 0.8)))?,
+            qkv: device.matrix(&qkv.collect::<Vec<_>>())?,
+            latent: shapes.latent.map(|latent| Self::latent(shapes, latent, device)).transpose()?,
+            bias: shapes.expert_groups.map(|_| bias),
             head_norms: shapes.head_norms.then_some(HeadNorms { query, key }),
-            output: device.matrix(&[weight("o", dtype, hidden, heads * size, 1.0)])?,
+            output: device.matrix(&[weight("o", dtype, hidden, heads * value, 1.0)])?,
             dense: device.mlps(&[shapes.mlp(9999)])?,
-            router: device.matrix(&[weight(
-                "router",
-                Dtype::Bf16,
-                routing.experts,
-                hidden,
-                1.0,
-            )])?,
+            router: device.matrix(&[weight("router", Dtype::Bf16, logits, hidden, 1.0)])?,
             experts: device
-                .mlps(&(0..routing.experts).map(|expert| shapes.mlp(expert)).collect::<Vec<_>>())?,
+                .mlps(&(0..experts).map(|expert| shapes.mlp(expert)).collect::<Vec<_>>())?,
             head: device.matrix(&[weight("head", Dtype::Bf16, vocab, hidden, 1.5)])?,
+        })
+    }
+
+    fn latent(
+        shapes: &Shapes,
+        latent: Latent,
+        device: &mut B,
+    ) -> Result<LatentWeights<B::Vector, B::Matrix>> {
+        let (Latent { query_rank, rank, plain, value, .. }, heads) = (latent, shapes.heads[0]);
+        let each = |name, rows, cols, gain| -> Vec<_> {
+            (0..heads)
+                .map(|head| weight(&format!("{name}{head}"), shapes.dtype, rows, cols, gain))
+                .collect()
+        };
+        let mut query = None;
+        if query_rank > 0 {
+            let expansion = weight("expansion", shapes.dtype, heads * 192, query_rank, 0.8);
+            query = Some((
+                device.vector(&vector("query", query_rank, 1.0))?,
+                device.matrix(&[expansion])?,
+            ));
+        }
+        Ok(LatentWeights {
+            query,
+            norm: device.vector(&vector("key", rank, 1.0))?,
+            keys: device.matrix(&each("keys", rank, plain, 0.8))?,
+            values: device.matrix(&each("values", value, rank, 1.0))?,
         })
     }
 
@@ -171,12 +210,15 @@ impl<B: Backend> Layer<B> {
             Block::Embed => Ok(()),
             Block::Attention => {
                 device.project(&self.norm, &self.qkv)?;
-                device.attend(1, self.head_norms.as_ref())?;
+                match &self.latent {
+                    Some(latent) => device.attend_latent(1, latent)?,
+                    None => device.attend(1, self.head_norms.as_ref())?,
+                }
                 device.add_attended(&self.output)
             }
             Block::Dense => device.add_dense(&self.norm, &self.dense),
             Block::Experts => {
-                device.route(&self.norm, &self.router, None)?;
+                device.route(&self.norm, &self.router, self.bias.as_ref())?;
                 device.add_experts(&self.experts)
             }
             Block::Mismatched => {
@@ -200,7 +242,10 @@ pub fn rigs(shapes: &Shapes) -> (Rig<Cpu>, Rig<Cuda>) {
     let config = shapes.config();
     (
         Rig::new(shapes, Cpu::new(&config, 1).unwrap()),
-        Rig::new(shapes, Cuda::new(&config, 0, 1).unwrap().with_fp8_cache(shapes.fp8_cache)),
+        Rig::new(
+            shapes,
+            Cuda::new(&config, 0, 1).unwrap().with_fp8_cache(shapes.fp8_cache).unwrap(),
+        ),
     )
 }
 

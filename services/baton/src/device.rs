@@ -86,7 +86,7 @@ impl Seat {
         match self.gpu {
             Some(gpu) => {
                 let fp8 = kv_cache == KvCache::Fp8;
-                let start = || Ok(Cuda::new(&config, gpu, self.sharers)?.with_fp8_cache(fp8));
+                let start = || Cuda::new(&config, gpu, self.sharers)?.with_fp8_cache(fp8);
                 load(folder, shard, start, progress)
             }
             None => load(folder, shard, || Cpu::new(&config, self.sharers), progress),

@@ -24,7 +24,7 @@ pub fn run(options: &cli::Plan) -> Result<()> {
             bytes < gpu_bytes,
             "a rank's weights take {needed} of a GPU's {size}; use more ranks"
         );
-        ranks.push(estimate.with_fp8_cache(options.kv_cache == KvCache::Fp8));
+        ranks.push(estimate.with_fp8_cache(options.kv_cache == KvCache::Fp8)?);
         weights = weights.max(bytes);
     }
 
