@@ -66,15 +66,6 @@ impl From<cluster::Heads> for Range<usize> {
     }
 }
 
-impl From<model::Span<'_>> for cluster::Span {
-    fn from(span: model::Span) -> Self {
-        Self {
-            pages: span.pages.iter().map(|page| page.0).collect(),
-            heads: Some(span.heads.into()),
-        }
-    }
-}
-
 impl From<&model::Chunk> for cluster::Chunk {
     fn from(chunk: &model::Chunk) -> Self {
         let tokens = match &chunk.input {

@@ -95,7 +95,11 @@ fn tensor_parallel_ranks_score_as_the_cpu() {
 fn a_shared_expert_counts_once_however_deepseek_is_split() {
     let _shared = GPU.read();
     let folder = Folder::of(Seeded::DeepSeekV3Fp8);
-    for split in [["--ranks=2", "--strategy=one-sided"], ["--ranks=3", "--strategy=nccl-all-gather"], ["--tensor-parallel=2", "--strategy=one-sided"]] {
+    for split in [
+        ["--ranks=2", "--strategy=one-sided"],
+        ["--ranks=3", "--strategy=nccl-all-gather"],
+        ["--tensor-parallel=2", "--strategy=one-sided"],
+    ] {
         let gpu = Cluster::start(up(&folder, &split).arg(SMALL));
         agrees(&gpu, &folder, FP8, &format!("DeepSeek with {split:?}"));
     }

@@ -16,6 +16,7 @@ mod gpu_handoff;
 mod groups;
 mod handoff;
 mod handoff_faults;
+mod hybrid;
 mod invariance;
 mod lifecycle;
 mod logs;

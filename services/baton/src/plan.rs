@@ -39,8 +39,8 @@ pub fn run(options: &cli::Plan) -> Result<()> {
     };
     let plan = planner.decide(&ranks.iter().map(prices).collect::<Vec<_>>()).map_err(Error::msg)?;
 
-    let Plan { limits, workspace_bytes, cache_bytes, cache_tokens, lowered } = plan;
-    let Limits { rows, pages, context, step_tokens, .. } = limits;
+    let Plan { limits, workspace_bytes, cache_bytes, cache_tokens, state_bytes, lowered } = plan;
+    let Limits { rows, pages, context, step_tokens, snapshots, .. } = limits;
     let split = match (strategy, layout.parallelism) {
         (None, _) => "1 rank".into(),
         (Some(by), Parallelism::Data) => format!("{} ranks, exchanging by {by}", layout.ranks),
@@ -48,11 +48,17 @@ pub fn run(options: &cli::Plan) -> Result<()> {
             format!("{} tensor-parallel ranks, exchanging by {by}", layout.ranks)
         }
     };
-    let rest = gpu_bytes.saturating_sub(weights + workspace_bytes + cache_bytes);
+    let rest = gpu_bytes.saturating_sub(weights + workspace_bytes + cache_bytes + state_bytes);
     println!("{model} on {split}. On each GPU of {}:", gib(gpu_bytes));
     println!("  Weights     {:>10}", gib(weights));
     println!("  Workspaces  {:>10}", gib(workspace_bytes));
     println!("  KV cache    {:>10}  {pages} pages, {cache_tokens} tokens", gib(cache_bytes));
+    if state_bytes > 0 {
+        println!(
+            "  State       {:>10}  for each sequence, and {snapshots} snapshots",
+            gib(state_bytes)
+        );
+    }
     println!("  The rest    {:>10}  for the driver, or unused", gib(rest));
     println!("  Limits      {rows} sequences, a context of {context}, {step_tokens} tokens a step");
     lowered.iter().for_each(|line| println!("{line}"));

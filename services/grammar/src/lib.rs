@@ -52,6 +52,7 @@ impl Grammars {
 }
 
 /// What may follow an output.
+#[derive(Clone)]
 pub struct Next {
     /// A set of tokens, as in [`Steering`](baton_model::Steering).
     pub allowed: Vec<u32>,
@@ -76,4 +77,61 @@ impl Matcher {
 
 fn explain(cause: impl ToString) -> String {
     cause.to_string()
+}
+
+#[cfg(test)]
+mod tests {
+    use baton_model::seeded::{Seeded, VOCAB};
+
+    use super::*;
+
+    /// A head may have more rows than the tokenizer has tokens.
+    const PADDED: usize = VOCAB + 29;
+
+    fn grammars() -> Grammars {
+        let folder = tempfile::tempdir().unwrap();
+        Seeded::Llama.write(folder.path()).unwrap();
+        Grammars::load(folder.path(), PADDED).unwrap()
+    }
+
+    fn allowed(next: &Next) -> Vec<usize> {
+        (0..32 * next.allowed.len())
+            .filter(|id| next.allowed[id / 32] >> (id % 32) & 1 == 1)
+            .collect()
+    }
+
+    #[test]
+    fn a_schema_allows_just_what_leads_to_a_document_of_it() {
+        let schema =
+            r#"start: %json {"enum": [[1], [2, 3]], "x-guidance": {"whitespace_flexible": false}}"#;
+        let (mut matcher, id) =
+            (grammars().matcher(schema).unwrap(), |byte: u8| 3 + usize::from(byte));
+        matcher.take(&[id(b'[') as u32]).unwrap();
+        let next = matcher.peek().unwrap();
+        assert_eq!((allowed(&next), next.may_end), (vec![id(b'1'), id(b'2')], false));
+        matcher.take(&b"1]".map(|byte| id(byte) as u32)).unwrap();
+        let next = matcher.peek().unwrap();
+        assert_eq!((allowed(&next), next.may_end), (vec![], true));
+    }
+
+    #[test]
+    fn any_text_has_no_special_token_and_no_padding() {
+        let next = grammars().matcher("start: /(?s:.*)/").unwrap().peek().unwrap();
+        assert_eq!(next.allowed.len(), PADDED / 32);
+        assert!(next.may_end && allowed(&next).iter().all(|id| (3..VOCAB).contains(id)));
+    }
+
+    #[test]
+    fn a_bad_grammar_is_refused_with_its_cause() {
+        let grammars = grammars();
+        for (lark, cause) in [
+            ("start: nothing", "nothing"),
+            ("start: /(/", "regex"),
+            (r#"start: %json {"$ref": "other.json"}"#, "other.json"),
+            (r#"start: %json {"type": "integer", "minimum": 2, "maximum": 1}"#, "minimum"),
+        ] {
+            let error = grammars.check(lark).unwrap_err();
+            assert!(error.contains(cause), "`{error}` lacks `{cause}`");
+        }
+    }
 }

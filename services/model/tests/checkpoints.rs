@@ -50,6 +50,10 @@ fn every_spelling_gives_one_config() {
         expected
     );
 
+    for key in ["dtype", "torch_dtype"] {
+        assert_eq!(config(&llama, json!({ key: "float16" })).unwrap(), expected);
+    }
+
     let moe = Seeded::Qwen3Moe.draft().config;
     let renamed = json!({
         "num_experts": null, "num_local_experts": 7, "partial_rotary_factor": 1.0,
@@ -155,6 +159,32 @@ fn deepseeks_own_variants_are_refused_by_name() {
 }
 
 #[test]
+fn qwen3_nexts_spellings_agree_and_its_variants_are_refused_by_name() {
+    let base = Seeded::Qwen3NextFp8.draft().config;
+    let kinds = ["linear_attention", "full_attention"];
+    let new = json!({
+        "full_attention_interval": null, "layer_types": kinds.repeat(2), "head_dim": null,
+        "partial_rotary_factor": null, "rope_parameters": { "partial_rotary_factor": 0.25 },
+    });
+    assert_eq!(config(&base, new).unwrap(), config(&base, json!({})).unwrap());
+    for (changes, cause) in [
+        (json!({ "layer_types": kinds }), "lists 2 of 4"),
+        (json!({ "layer_types": ([kinds, ["mamba"; 2]].concat()) }), "mamba"),
+        (json!({ "full_attention_interval": 5 }), "leaves no attention"),
+        (json!({ "partial_rotary_factor": 1.5 }), "`partial_rotary_factor` is 1.5"),
+        (json!({ "linear_num_key_heads": 3 }), "does not divide"),
+        (json!({ "linear_key_head_dim": 1 << 24 }), "a state of over"),
+        (json!({ "linear_conv_kernel_dim": 0 }), "`linear_conv_kernel_dim` is 0"),
+        (
+            json!({ "model_type": "qwen3_moe", "partial_rotary_factor": 1, "layer_types": kinds }),
+            "linear_attention",
+        ),
+    ] {
+        assert_names(config(&base, changes), cause);
+    }
+}
+
+#[test]
 fn only_the_prediction_layers_that_the_config_counts_are_skipped() {
     let mut draft = Seeded::DeepSeekV3.draft();
     let spare = draft.tensors["model.norm.weight"].clone();
@@ -240,6 +270,16 @@ fn a_missing_weight_scale_or_untied_head_is_named() {
             Checkpoint::open(written(&draft).path(), Shard::ALONE),
             &format!("`{name}` is missing"),
         );
+    }
+}
+
+#[test]
+fn the_nested_config_decides_whether_the_head_is_tied() {
+    for (top, nested) in [(false, true), (true, false)] {
+        let mut draft = Seeded::Llama.draft();
+        draft.config["tie_word_embeddings"] = top.into();
+        draft.config["text_config"] = json!({ "tie_word_embeddings": nested });
+        assert_eq!(Checkpoint::open(written(&draft).path(), Shard::ALONE).is_ok(), nested);
     }
 }
 

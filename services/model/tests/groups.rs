@@ -46,6 +46,14 @@ fn a_split_that_cannot_be_made_is_refused_by_name_on_every_rank() {
         (Seeded::Qwen3Moe, json!({}), 4, Tensor, "192 channels is cut only at multiples of 64"),
         (Seeded::Qwen3Fp8, json!({}), 4, Tensor, "384 channels is cut only at multiples of 128"),
         (Seeded::Qwen3MoeFp8, json!({ "head_dim": 64 }), 3, Tensor, "would cut an FP8 block"),
+        (Seeded::Qwen3NextFp8, json!({}), 4, Tensor, "only 2 key heads"),
+        (
+            Seeded::Qwen3NextFp8,
+            json!({ "linear_value_head_dim": 32 }),
+            2,
+            Tensor,
+            "recurrent heads would cut",
+        ),
     ] {
         let draft = model.draft();
         for shard in group(ranks, parallelism) {

@@ -1,10 +1,11 @@
 //! A step while it is being filled, and the record of it that is kept while it is in flight.
 
-use baton_model::{Chunk, Limits, Profile, Step};
+use baton_model::{Chunk, Limits, Pick, Profile, Step};
 
-use crate::cache::Holding;
+use crate::cache::{Cache, Holding};
 use crate::mapper::Tenancy;
 use crate::sequence::Running;
+use crate::snapshots::Use;
 
 /// With more requests than this waiting, steps with decodes grow, as a backlog clears sooner in
 /// long ones: by their usual size for every further `BACKLOG_PER_STEP`, up to `LONGEST` times it.
@@ -68,6 +69,7 @@ pub struct Flight {
     pub parts: Vec<Part>,
     /// The leases of sequences that ended while this step, or one before it, still used them.
     pub retired: Vec<Holding>,
+    pub snapshots: Vec<Use>,
 }
 
 /// One chunk of a [`Flight`].
@@ -82,20 +84,28 @@ pub struct Batch {
     pub budget: Budget,
     chunks: Vec<Chunk>,
     parts: Vec<Part>,
+    snapshots: Vec<Use>,
+    steered: bool,
 }
 
 impl Batch {
     pub fn new(budget: Budget, sequences: usize) -> Self {
-        Self { budget, chunks: Vec::with_capacity(sequences), parts: Vec::with_capacity(sequences) }
+        let (chunks, parts) = (Vec::with_capacity(sequences), Vec::with_capacity(sequences));
+        Self { budget, chunks, parts, snapshots: Vec::new(), steered: false }
     }
 
     /// Adds a sequence's next chunk.
-    pub fn add(&mut self, running: &mut Running, page_tokens: u32) {
-        let prefills = running.prefills();
-        let chunk = match prefills {
+    pub fn add(&mut self, running: &mut Running, cache: &mut Cache) {
+        let (prefills, page_tokens) = (running.prefills(), cache.page_tokens);
+        let mut chunk = match prefills {
             true => running.prefill(&self.budget, page_tokens),
             false => running.decode(page_tokens),
         };
+        if let Some(shelf) = &mut cache.shelf {
+            shelf.attach(running, &mut chunk, &mut self.snapshots);
+        }
+        self.steered |= running.sequence.request.guide.is_some()
+            && chunk.reads.last().is_some_and(|read| matches!(read.pick, Pick::Sample(_)));
         let reads = chunk.reads.len() as u32;
         self.budget.spend(&chunk, prefills);
         self.parts.push(Part { tenancy: running.holding.row.tenancy(), end: chunk.end(), reads });
@@ -104,8 +114,10 @@ impl Batch {
 
     /// The step and its record, unless it is empty.
     pub fn close(self) -> Option<(Step, Flight)> {
-        let flight = Flight { parts: self.parts, retired: Vec::new() };
-        (!self.chunks.is_empty())
-            .then_some((Step { chunks: self.chunks, group_tokens: 0, steered: false }, flight))
+        let flight = Flight { parts: self.parts, retired: Vec::new(), snapshots: self.snapshots };
+        (!self.chunks.is_empty()).then_some((
+            Step { chunks: self.chunks, group_tokens: 0, steered: self.steered },
+            flight,
+        ))
     }
 }

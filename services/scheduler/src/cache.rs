@@ -1,12 +1,13 @@
 //! A rank's rows and pages together. A sequence gets its row and the pages for all the tokens that
-//! it has, or nothing.
+//! it has, or nothing. Its recurrent state, if it has one, lives in its row.
 
-use baton_model::Limits;
+use baton_model::{Limits, Profile};
 
 use crate::loans::Loan;
 use crate::mapper::{IndexMapper, RowLease, Saturated};
 use crate::pages::{PageLease, Pool};
 use crate::sequence::Sequence;
+use crate::snapshots::{Marks, Shelf};
 
 /// The most tokens of growth for which admission leaves a sequence room.
 const GROWTH_TOKENS: u32 = 256;
@@ -20,11 +21,14 @@ pub struct Holding {
     pub published: usize,
     /// Present once another worker may read the pages.
     pub loan: Option<Loan>,
+    pub marks: Marks,
 }
 
 pub struct Cache {
     mapper: IndexMapper,
     pool: Pool,
+    /// Present if the model is recurrent.
+    pub shelf: Option<Shelf>,
     pub page_tokens: u32,
     growth_pages: u32,
     /// Rises with each release, the only thing that can end saturation.
@@ -32,10 +36,12 @@ pub struct Cache {
 }
 
 impl Cache {
-    pub fn new(limits: &Limits, page_tokens: u32) -> Self {
+    pub fn new(limits: &Limits, profile: &Profile) -> Self {
+        let Profile { page_tokens, state_bytes, .. } = *profile;
         Self {
             mapper: IndexMapper::new(limits.rows),
             pool: Pool::new(limits.pages),
+            shelf: (state_bytes > 0).then(|| Shelf::new(limits.snapshots, page_tokens)),
             page_tokens,
             // A small cache cannot spare much, or it would run one sequence at a time.
             growth_pages: GROWTH_TOKENS.div_ceil(page_tokens).min(limits.pages.div_ceil(16)),
@@ -57,12 +63,21 @@ impl Cache {
     }
 
     /// Gives a sequence its cached prefix and room for the rest, if that leaves free its own
-    /// headroom and the pages that are `promised` to others.
-    pub fn admit(&mut self, sequence: &mut Sequence, promised: u32) -> Result<Holding, Saturated> {
+    /// headroom and the pages that are `promised` to others. One that is `adopted` brings its state.
+    pub fn admit(
+        &mut self,
+        sequence: &mut Sequence,
+        promised: u32,
+        adopted: bool,
+    ) -> Result<Holding, Saturated> {
         let row = self.mapper.acquire()?;
         let skippable = (sequence.skippable() / self.page_tokens) as usize;
         let digests = (0..skippable).map(|page| sequence.digest(page, self.page_tokens));
-        let hits: Vec<_> = digests.map_while(|digest| self.pool.find(&digest)).collect();
+        let mut hits: Vec<_> = digests.map_while(|digest| self.pool.find(&digest)).collect();
+        let cached = hits.len();
+        if let Some(shelf) = self.shelf.as_ref().filter(|_| !adopted) {
+            hits.truncate(shelf.skippable(sequence, cached));
+        }
         let needed = sequence.known().div_ceil(self.page_tokens) as usize;
         let shared = hits.iter().filter(|&&page| self.pool.is_leased(page)).count();
         if (needed - shared) as u32 + self.headroom(sequence, needed) + promised > self.pool.free()
@@ -71,7 +86,10 @@ impl Cache {
             return Err(Saturated::Pages);
         }
         let pages = hits.iter().map(|&page| self.pool.share(page)).collect();
-        let mut holding = Holding { row, pages, published: hits.len(), loan: None };
+        let shelf = self.shelf.as_mut().filter(|_| !adopted);
+        let marks =
+            shelf.map(|shelf| shelf.marks(sequence, hits.len(), cached)).unwrap_or_default();
+        let mut holding = Holding { row, pages, published: hits.len(), loan: None, marks };
         self.grow(&mut holding, sequence.known()).expect("the free pages were counted");
         Ok(holding)
     }
@@ -96,6 +114,9 @@ impl Cache {
     pub fn release(&mut self, holding: Holding) {
         self.releases += 1;
         self.mapper.release(holding.row);
+        if let Some(shelf) = &mut self.shelf {
+            shelf.abandon(holding.marks);
+        }
         // Last page first, so that a prefix outlives the pages that are useless without it.
         holding.pages.into_iter().rev().for_each(|lease| self.pool.release(lease));
     }

@@ -1,4 +1,4 @@
-//! One rank's batching, pages, prefix cache and index mapper, as a state machine with no I/O and no
+//! One rank's batching, pages, prefix cache, snapshots and index mapper, as a state machine with no I/O and no
 //! clock. Its owner submits requests, launches what [`Scheduler::plan`] gives, hands each step's
 //! answers to [`Scheduler::complete`], and sends on the outputs.
 //!
@@ -12,7 +12,8 @@ mod pages;
 mod request;
 mod scheduler;
 mod sequence;
+mod snapshots;
 
 pub use loans::Loans;
-pub use request::{Ending, Output, Rejected, Request, RequestId};
+pub use request::{Ending, Guide, Output, Rejected, Request, RequestId};
 pub use scheduler::{Load, Scheduler};

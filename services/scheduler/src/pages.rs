@@ -15,10 +15,25 @@ use sha2::{Digest as _, Sha256};
 pub struct Digest([u8; 32]);
 
 impl Digest {
-    /// The digest of the page that follows this one. The default comes before the first page.
+    /// What comes before the first page of a request that has a salt. Others start from the default.
+    pub fn salted(salt: &str) -> Self {
+        Self::default().chain(b"salt", salt.as_bytes())
+    }
+
+    /// The digest of the page that follows this one.
     pub fn then(&self, tokens: &[u32]) -> Self {
-        let tokens: &[u8] = bytemuck::cast_slice(tokens);
-        Self(Sha256::new().chain_update(self.0).chain_update(tokens).finalize().into())
+        self.chain(b"page", bytemuck::cast_slice(tokens))
+    }
+
+    /// `kind` keeps one kind of input from standing for another.
+    fn chain(&self, kind: &[u8; 4], bytes: &[u8]) -> Self {
+        Self(
+            Sha256::new_with_prefix(kind)
+                .chain_update(self.0)
+                .chain_update(bytes)
+                .finalize()
+                .into(),
+        )
     }
 }
 
@@ -99,11 +114,24 @@ impl Pool {
         PageLease { page, generation: state.generation }
     }
 
-    /// Offers a full, computed page to other sequences, unless they already have its twin.
+    /// Offers a full, computed page to other sequences, unless one of them holds its twin. An idle
+    /// twin gives way, as it would be reused before the pages that follow this one.
     pub fn publish(&mut self, lease: &PageLease, digest: Digest) {
+        self.forget(&digest);
         if let Entry::Vacant(entry) = self.published.entry(digest) {
             entry.insert(lease.page);
             self.state(lease).published = Some(digest);
+        }
+    }
+
+    /// Makes a page blank, if it is idle.
+    pub fn forget(&mut self, digest: &Digest) {
+        if let Some(page) = self.find(digest).filter(|&page| !self.is_leased(page)) {
+            let state = &mut self.states[page.0 as usize];
+            state.published = None;
+            self.published.remove(digest);
+            self.idle.remove(&state.idle_since);
+            self.blank.push(page);
         }
     }
 

@@ -1,6 +1,9 @@
 //! What goes into the scheduler and what comes out.
 
-use baton_model::{Page, Picked, Sampling};
+use std::fmt::Debug;
+use std::sync::Arc;
+
+use baton_model::{Page, Picked, Row, Sampling, Steering};
 
 /// Chosen by the caller, and unique among live requests.
 pub type RequestId = u64;
@@ -16,6 +19,12 @@ pub struct Request {
     pub max_tokens: u32,
     /// How tokens are drawn.
     pub sampling: Sampling,
+    /// Steers its draws.
+    pub guide: Option<Arc<dyn Guide>>,
+    /// Lower runs first.
+    pub priority: i32,
+    /// It shares prefixes only with requests that have the same.
+    pub cache_salt: Option<String>,
     /// Drawing one of these ends the request. It is still output.
     pub stop_tokens: Vec<u32>,
     /// If set, each token comes with its log-probability and this many alternatives.
@@ -25,6 +34,19 @@ pub struct Request {
     /// Its pages are offered as they are computed. At `max_tokens` it does not end, but keeps them
     /// until it is released.
     pub hand_off: bool,
+}
+
+/// Follows one request's tokens, and says how to draw the next. It outlasts preemption.
+pub trait Guide: Debug + Send + Sync {
+    /// Whether the draw after `length` tokens could be steered without holding its step up. Until
+    /// then the request sits steps out.
+    fn is_ready(&self, length: u32) -> bool;
+
+    /// Given each token once, unless that ends the request.
+    fn take(&self, token: u32);
+
+    /// For the draw after all the tokens so far, or why there can be none.
+    fn steering(&self) -> Result<Steering, String>;
 }
 
 /// Why a request was not queued. It has no outputs.
@@ -66,6 +88,8 @@ pub enum Output {
         pages: Vec<Page>,
         /// Whether they are the last.
         whole: bool,
+        /// With the last, if the model is recurrent: its row, and the tokens that its state covers.
+        state: Option<(Row, u32)>,
     },
     /// An adopted request has its row and pages.
     Adopted {
@@ -73,6 +97,8 @@ pub enum Output {
         pages: Vec<Page>,
         /// Leading pages that came from the prefix cache, and must not be written.
         present: u32,
+        /// Where a recurrent state must go.
+        row: Row,
     },
     /// There is no room to adopt it, and nothing was taken.
     Saturated {
@@ -84,7 +110,7 @@ pub enum Output {
 }
 
 /// Why a request ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Ending {
     /// Its last token was a stop token.
     Stop,
@@ -92,4 +118,6 @@ pub enum Ending {
     Length,
     /// The caller cancelled it.
     Cancelled,
+    /// Its guide could not go on, for this reason.
+    Stuck(String),
 }

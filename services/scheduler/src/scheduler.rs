@@ -1,17 +1,15 @@
-//! Who runs in each step.
-//!
-//! Requests are admitted in order of arrival, and the youngest is preempted first, so the oldest
-//! always advances. Nothing that a step in flight uses is freed before that step completes.
+//! Who runs in each step. Nothing that a step in flight uses is freed before that step completes.
 
 mod handoff;
+mod seats;
 
 use std::collections::{BTreeMap, VecDeque};
 
-use baton_model::{Limits, Picked, Profile, Step};
+use baton_model::{Limits, Picked, Profile, Steering, Step};
 
 use crate::batch::{Batch, Budget, Flight, Part};
 use crate::cache::{Cache, Holding};
-use crate::mapper::Saturated;
+use crate::mapper::Tenancy;
 use crate::sequence::{Running, Sequence};
 use crate::{Ending, Loans, Output, Rejected, Request, RequestId};
 
@@ -33,9 +31,9 @@ pub struct Scheduler {
     limits: Limits,
     profile: Profile,
     cache: Cache,
-    /// Oldest first. All are younger than those that run.
+    /// By priority, and then oldest first.
     waiting: VecDeque<Sequence>,
-    /// Oldest first.
+    /// Likewise.
     running: Vec<Running>,
     /// For each row that is in use, its index in `running`.
     index_of_row: Vec<usize>,
@@ -60,7 +58,7 @@ impl Scheduler {
         Self {
             limits,
             profile: profile.clone(),
-            cache: Cache::new(&limits, profile.page_tokens),
+            cache: Cache::new(&limits, profile),
             waiting: VecDeque::new(),
             running: Vec::new(),
             index_of_row: vec![0; limits.rows as usize],
@@ -91,7 +89,9 @@ impl Scheduler {
             let outputs = [Output::Started { cached_tokens: 0 }, Output::Ended(Ending::Length)];
             self.outputs.extend(outputs.map(|output| (id, output)));
         } else {
-            self.waiting.push_back(sequence);
+            let priority = sequence.request.priority;
+            let at = self.waiting.partition_point(|other| other.request.priority <= priority);
+            self.waiting.insert(at, sequence);
         }
         Ok(())
     }
@@ -120,7 +120,8 @@ impl Scheduler {
     }
 
     /// The next step to launch, decodes first. `None` means that a step in flight must complete
-    /// first or, if there is none, that every request has ended or waits for a transfer.
+    /// first or, if there is none, that every request has ended or waits for a transfer or for its
+    /// guide.
     pub fn plan(&mut self) -> Option<Step> {
         if self.flights.len() >= self.profile.depth as usize {
             return None;
@@ -128,20 +129,40 @@ impl Scheduler {
         let decodes = self.make_room_for_decodes().ok()?;
         let budget = Budget::new(&self.limits, &self.profile, decodes, self.waiting.len() as u32);
         let mut batch = Batch::new(budget, self.running.len() + 1);
-        let page_tokens = self.cache.page_tokens;
         for running in self.running.iter_mut().filter(|running| running.decodes()) {
-            batch.add(running, page_tokens);
+            batch.add(running, &mut self.cache);
         }
-        let mut next = 0;
-        while !batch.budget.is_spent() && (next < self.running.len() || self.admit().is_some()) {
+        let mut seated = 0..self.running.len();
+        while !batch.budget.is_spent()
+            && let Some(next) = seated.next().or_else(|| self.admit())
+        {
             if self.running[next].prefills() {
-                batch.add(&mut self.running[next], page_tokens);
+                batch.add(&mut self.running[next], &mut self.cache);
             }
-            next += 1;
         }
         let (step, flight) = batch.close()?;
         self.flights.push_back(flight);
         Some(step)
+    }
+
+    /// What steers the draws of a [steered](Step::steered) step, once it is the only one in flight.
+    /// A request whose guide fails ends here.
+    pub fn steer(&mut self) -> Vec<Steering> {
+        let (mut steerings, mut stuck, mut reads) = (Vec::new(), Vec::new(), 0);
+        for part in self.flights.iter().flat_map(|flight| &flight.parts) {
+            reads += part.reads;
+            let request = self.index_of(part.tenancy).map(|at| &self.running[at].sequence.request);
+            let drawing = request.filter(|request| request.prompt.len() == part.end as usize);
+            match drawing.and_then(|request| request.guide.as_ref()).map(|guide| guide.steering()) {
+                Some(Ok(steering)) => steerings.push(Steering { read: reads - 1, ..steering }),
+                Some(Err(cause)) => stuck.push((part.tenancy, cause)),
+                None => {}
+            }
+        }
+        for (tenancy, cause) in stuck {
+            self.end(self.index_of_row[tenancy.row.0 as usize], Ending::Stuck(cause));
+        }
+        steerings
     }
 
     /// Whether some planned step has yet to be completed.
@@ -158,29 +179,32 @@ impl Scheduler {
         let reads: u32 = flight.parts.iter().map(|part| part.reads).sum();
         assert_eq!(answers.len(), reads as usize, "the device must answer each read once");
         self.outputs.reserve(answers.len());
-        let mut answers = answers.into_iter();
-        for part in flight.parts {
-            let answers = answers.by_ref().take(part.reads as usize);
-            let index = self.index_of_row[part.tenancy.row.0 as usize];
-            match self.running.get(index) {
-                Some(running) if running.holding.row.tenancy() == part.tenancy => {
-                    self.advance(index, &part, answers);
-                }
-                // It was stopped or cancelled after this step was planned.
-                _ => answers.for_each(drop),
+        for used in &flight.snapshots {
+            if let Some((tenancy, position)) = used.saves
+                && let Some((index, shelf)) = self.index_of(tenancy).zip(self.cache.shelf.as_mut())
+            {
+                shelf.publish(used, &mut self.running[index], position);
             }
         }
-        flight.retired.into_iter().for_each(|holding| self.cache.release(holding));
+        let mut answers = answers.into_iter();
+        for part in &flight.parts {
+            let answers = answers.by_ref().take(part.reads as usize);
+            match self.index_of(part.tenancy) {
+                Some(index) => self.advance(index, part, answers),
+                None => answers.for_each(drop),
+            }
+        }
+        self.land(flight);
     }
 
     /// Forgets the steps in flight, and all that the device was told of its rows. What those steps
     /// wrote is never published, and each sequence goes on from its last token.
     pub fn discard(&mut self) {
-        let retired = self.flights.drain(..).flat_map(|flight| flight.retired);
-        retired.for_each(|holding| self.cache.release(holding));
-        while let Some(last) = self.running.len().checked_sub(1) {
-            let youngest = self.evict(last);
-            self.waiting.push_front(youngest);
+        while let Some(flight) = self.flights.pop_front() {
+            self.land(flight);
+        }
+        while !self.running.is_empty() {
+            self.requeue_last();
         }
     }
 
@@ -200,52 +224,18 @@ impl Scheduler {
         Load { free_pages, free_rows, preemptions: self.preemptions, releases: self.cache.releases }
     }
 
-    /// Finds a place for each decode's token, and counts them. Preemption waits until no step is in
-    /// flight, when the victim's tokens are all known and its pages come free at once.
-    fn make_room_for_decodes(&mut self) -> Result<u32, Saturated> {
-        let (mut next, mut decodes) = (0, 0);
-        while let Some(running) = self.running.get_mut(next) {
-            if running.decodes() {
-                if let Err(saturated) = self.cache.grow(&mut running.holding, running.planned + 1) {
-                    if self.in_flight() {
-                        return Err(saturated);
-                    }
-                    let youngest = self.evict(self.running.len() - 1);
-                    self.waiting.push_front(youngest);
-                    self.preemptions += 1;
-                    continue;
-                }
-                decodes += 1;
-            }
-            next += 1;
-        }
-        Ok(decodes)
+    /// Its place in `running`, unless it was stopped or cancelled after its step was planned.
+    fn index_of(&self, tenancy: Tenancy) -> Option<usize> {
+        let index = self.index_of_row[tenancy.row.0 as usize];
+        self.running.get(index).filter(|run| run.holding.row.tenancy() == tenancy).map(|_| index)
     }
 
-    /// Starts the oldest waiting request, if there is room for it and for all that run to grow.
-    fn admit(&mut self) -> Option<()> {
-        let id = self.waiting.front()?.request.id;
-        if self.denied == Some((id, self.cache.releases)) {
-            return None;
+    /// Gives back what a step has held.
+    fn land(&mut self, flight: Flight) {
+        flight.retired.into_iter().for_each(|holding| self.cache.release(holding));
+        if let Some(shelf) = &mut self.cache.shelf {
+            flight.snapshots.into_iter().for_each(|used| shelf.release(used));
         }
-        let (promised, cache) = (self.promised(), &mut self.cache);
-        let Ok(holding) = cache.admit(self.waiting.front_mut()?, promised) else {
-            self.denied = Some((id, cache.releases));
-            return None;
-        };
-        let mut running = Running::new(self.waiting.pop_front()?, holding, cache.page_tokens);
-        if !std::mem::replace(&mut running.sequence.started, true) {
-            self.outputs.push((id, Output::Started { cached_tokens: running.computed }));
-        }
-        self.seat(running);
-        Some(())
-    }
-
-    /// Pages to leave free, so that the sequences that run or are on their way can grow.
-    fn promised(&self) -> u32 {
-        let running = self.running.iter().map(|run| (&run.sequence, &run.holding));
-        let all = running.chain(self.incoming.values().map(|(sequence, held)| (sequence, held)));
-        all.map(|(sequence, holding)| self.cache.headroom(sequence, holding.pages.len())).sum()
     }
 
     fn advance(&mut self, index: usize, part: &Part, answers: impl Iterator<Item = Picked>) {
@@ -268,27 +258,5 @@ impl Scheduler {
     fn end(&mut self, index: usize, ending: Ending) {
         let id = self.evict(index).request.id;
         self.outputs.push((id, Output::Ended(ending)));
-    }
-
-    /// Takes a sequence off the device. If it is in flight, the newest step inherits its leases.
-    fn evict(&mut self, index: usize) -> Sequence {
-        let Running { sequence, holding, planned, computed, .. } = self.unseat(index);
-        match self.flights.back_mut() {
-            Some(flight) if planned > computed => flight.retired.push(holding),
-            _ => self.cache.release(holding),
-        }
-        sequence
-    }
-
-    fn seat(&mut self, running: Running) {
-        self.index_of_row[running.holding.row.tenancy().row.0 as usize] = self.running.len();
-        self.running.push(running);
-    }
-
-    fn unseat(&mut self, index: usize) -> Running {
-        for running in &self.running[index + 1..] {
-            self.index_of_row[running.holding.row.tenancy().row.0 as usize] -= 1;
-        }
-        self.running.remove(index)
     }
 }

@@ -15,6 +15,8 @@ pub struct Sequence {
     /// The positions whose successor in the prompt has yet to be scored.
     unscored: std::ops::Range<u32>,
     digests: Vec<Digest>,
+    /// The last snapshot of its output.
+    pub output_snapshot: Option<Digest>,
     pub started: bool,
 }
 
@@ -23,7 +25,7 @@ impl Sequence {
         let last = request.prompt.len() as u32 - 1;
         let unscored = 0..request.prompt_logprobs.map_or(0, |_| last);
         let goal = last + request.max_tokens;
-        Self { request, goal, unscored, digests: Vec::new(), started: false }
+        Self { request, goal, unscored, digests: Vec::new(), output_snapshot: None, started: false }
     }
 
     /// Whether it asks for neither a token nor a score.
@@ -51,7 +53,9 @@ impl Sequence {
         let size = page_tokens as usize;
         while self.digests.len() <= page {
             let tokens = &self.request.prompt[self.digests.len() * size..][..size];
-            self.digests.push(self.digests.last().copied().unwrap_or_default().then(tokens));
+            let root =
+                || self.request.cache_salt.as_deref().map(Digest::salted).unwrap_or_default();
+            self.digests.push(self.digests.last().copied().unwrap_or_else(root).then(tokens));
         }
         self.digests[page]
     }
@@ -63,6 +67,12 @@ impl Sequence {
         }
         self.request.prompt.push(picked.token);
         let stop = self.request.stop_tokens.contains(&picked.token);
+        if let Some(guide) = &self.request.guide
+            && !stop
+            && self.request.prompt.len() as u32 <= self.goal
+        {
+            guide.take(picked.token);
+        }
         (Output::Token(picked), stop.then_some(Ending::Stop))
     }
 }
@@ -78,21 +88,37 @@ pub struct Running {
     prefill: u32,
     /// Pages that the device has been told of.
     listed: usize,
+    /// Whether it sits out the step that is being planned, as its guide is not ready.
+    pub held: bool,
 }
 
 impl Running {
     pub fn new(sequence: Sequence, holding: Holding, page_tokens: u32) -> Self {
         let (cached, prefill) = (holding.published as u32 * page_tokens, sequence.known());
-        Self { sequence, holding, planned: cached, computed: cached, prefill, listed: 0 }
+        Self {
+            sequence,
+            holding,
+            planned: cached,
+            computed: cached,
+            prefill,
+            listed: 0,
+            held: false,
+        }
+    }
+
+    /// Once for each step, as a guide may become ready at any time.
+    pub fn ask_guide(&mut self) {
+        let (guide, length) = (&self.sequence.request.guide, self.prefill.max(self.planned + 1));
+        self.held = guide.as_ref().is_some_and(|guide| !guide.is_ready(length));
     }
 
     pub fn prefills(&self) -> bool {
-        self.planned < self.prefill
+        !self.held && self.planned < self.prefill
     }
 
     /// Whether it needs a step for a token that its row has drawn, or will have by then.
     pub fn decodes(&self) -> bool {
-        (self.prefill..self.sequence.goal).contains(&self.planned)
+        !self.held && (self.prefill..self.sequence.goal).contains(&self.planned)
     }
 
     pub fn decode(&mut self, page_tokens: u32) -> Chunk {
@@ -109,6 +135,7 @@ impl Running {
             // Every token from there on is read.
             end = end.min(first_score + budget.reads);
         }
+        end = self.holding.marks.cut(start, end);
         let score = |position: u32| Read {
             offset: position - start,
             pick: Pick::Given(request.prompt[position as usize + 1]),

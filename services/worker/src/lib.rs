@@ -9,6 +9,7 @@ mod mesh;
 mod orders;
 mod port;
 mod serve;
+mod steering;
 mod transfer;
 mod watchdog;
 mod wire;

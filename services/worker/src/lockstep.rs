@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use baton_model::faults::{self, Point};
-use baton_model::{Error, Parallelism, Peers, Result, Step};
-use baton_proto::v1::cluster::Proposal;
+use baton_model::{Error, Parallelism, Peers, Result, Steering, Step};
+use baton_proto::v1::cluster::{Proposal, Steerings};
 use bytes::Bytes;
 use prost::Message;
 
@@ -53,6 +53,7 @@ impl Lockstep {
             own.group_tokens = own.group_tokens.max(heard.tokens);
             if shared && rank == 0 && self.mesh.rank != 0 {
                 own.chunks = heard.chunks.into_iter().map(Into::into).collect();
+                own.steered = heard.steered;
             }
         }
         let (rank, step) = (self.mesh.rank as u32, self.step as usize);
@@ -63,6 +64,24 @@ impl Lockstep {
         }
         self.step += u64::from(own.group_tokens > 0);
         Ok((own.group_tokens > 0).then_some(own))
+    }
+
+    /// What steers this rank's step, given its scheduler's. Tensor-parallel ranks all draw, so all
+    /// take rank 0's.
+    pub fn steer(&self, own: Vec<Steering>) -> Result<Vec<Steering>> {
+        if self.parallelism != Parallelism::Tensor {
+            return Ok(own);
+        }
+        let message = Steerings { steerings: own.iter().map(Into::into).collect() };
+        let first = self.tell_all(message.encode_to_vec().into())?.swap_remove(0);
+        if self.mesh.rank == 0 {
+            return Ok(own);
+        }
+        let heard = Steerings::decode(first).map_err(|_| {
+            self.mesh.end("rank 0 did not steer its step");
+            Error::Aborted
+        });
+        Ok(heard?.steerings.into_iter().map(Into::into).collect())
     }
 
     /// Waits until every rank has finished the oldest step within the epoch. Until then its answers

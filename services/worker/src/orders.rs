@@ -122,7 +122,7 @@ impl Session {
     fn serve(&mut self, serve: Serve) -> Result<Infallible, Halt> {
         if !serve.resume {
             let limits = serve.limits.ok_or(Halt::OutOfTurn)?.into();
-            self.rank = Some(Rank::new(limits, &self.engine.profile(), self.stock.loans.clone()));
+            self.rank = Some(Rank::new(limits, self.engine.as_ref(), self.stock.loans.clone()));
         }
         let group = self.mesh.borrow().clone().map(|mesh| Lockstep::new(mesh, self.parallelism));
         let rank = self.rank.as_mut().ok_or(Halt::OutOfTurn)?;

@@ -4,30 +4,35 @@
 use std::collections::VecDeque;
 use std::convert::Infallible;
 
-use baton_model::{Engine, Limits, Profile};
-use baton_proto::v1::cluster::{Output, Stepped, order, output, report};
-use baton_scheduler::{Load, Loans, Scheduler};
+use baton_model::{Engine, Limits};
+use baton_proto::v1::cluster::{Output, Stepped, Submit, order, output, report};
+use baton_scheduler::{Load, Loans, Request, Scheduler};
 
 use crate::lockstep::Lockstep;
 use crate::port::{Halt, Port};
+use crate::steering::Guides;
 use crate::wire;
 
 /// One rank's requests, which may outlast an epoch.
 pub struct Rank {
     scheduler: Scheduler,
+    guides: Guides,
     depth: usize,
     /// For each step in flight, whether the scheduler planned it.
     flights: VecDeque<bool>,
+    /// Whether the newest of them has yet to be steered.
+    unsteered: bool,
     refusals: Vec<Output>,
     reported: Load,
 }
 
 impl Rank {
-    pub fn new(limits: Limits, profile: &Profile, loans: Loans) -> Self {
+    pub fn new(limits: Limits, engine: &dyn Engine, loans: Loans) -> Self {
+        let (profile, guides) = (&engine.profile(), Guides::new(engine.vocabulary()));
         let (scheduler, depth) =
             (Scheduler::new(limits, profile).lending(loans), profile.depth as usize);
-        let (flights, refusals) = Default::default();
-        Self { reported: scheduler.load(), scheduler, depth, flights, refusals }
+        let (flights, unsteered, refusals) = Default::default();
+        Self { reported: scheduler.load(), scheduler, guides, depth, flights, unsteered, refusals }
     }
 
     /// Steps until something fails, and then discards the steps in flight. A rank that is alone has
@@ -41,6 +46,7 @@ impl Rank {
         loop {
             if let Err(halt) = self.turn(engine, port, group.as_mut()) {
                 self.flights.clear();
+                self.unsteered = false;
                 self.scheduler.discard();
                 return Err(halt);
             }
@@ -57,7 +63,16 @@ impl Rank {
         while let Some(order) = port.try_order()? {
             self.obey(order)?;
         }
-        if self.flights.len() < self.depth {
+        // Its masks follow from the tokens of the step before, and were begun when those were read.
+        if self.unsteered && self.flights.len() == 1 {
+            let mut steerings = self.scheduler.steer();
+            if let Some(group) = &group {
+                steerings = group.steer(steerings)?;
+            }
+            port.pulse.watched(|| engine.steer(&steerings))?;
+            self.unsteered = false;
+        }
+        if self.flights.len() < self.depth && !self.unsteered {
             let mut step = self.scheduler.plan();
             let planned = step.is_some();
             if let Some(group) = &mut group
@@ -71,12 +86,14 @@ impl Rank {
                     self.report(port)?;
                 }
                 self.flights.push_back(planned);
+                self.unsteered = step.steered;
                 return Ok(port.pulse.watched_launch(|| engine.launch(&step))?);
             }
         }
         let Some(planned) = self.flights.pop_front() else {
             let unsent = !self.report(port)?;
-            let order = port.sleep(unsent, [group.map(|group| &group.mesh.bell), None])?;
+            let order = port
+                .sleep(unsent, [group.map(|group| &group.mesh.bell), Some(self.guides.bell())])?;
             return order.map_or(Ok(()), |order| self.obey(order));
         };
         let answers = port.pulse.watched(|| engine.finish())?;
@@ -99,7 +116,7 @@ impl Rank {
         match order {
             order::Kind::Submit(submit) => {
                 let request = submit.id;
-                if let Err(rejected) = self.scheduler.submit(wire::request(submit)) {
+                if let Err(rejected) = self.scheduler.submit(self.request(submit)) {
                     let kind = Some(output::Kind::Refused(rejected.to_string()));
                     self.refusals.push(Output { request, kind });
                 }
@@ -107,13 +124,17 @@ impl Rank {
             order::Kind::Cancel(id) => self.scheduler.cancel(id),
             order::Kind::Release(id) => _ = self.scheduler.release(id),
             order::Kind::Adopt(adopt) => {
-                let request = wire::request(adopt.submit.ok_or(Halt::OutOfTurn)?);
+                let request = self.request(adopt.submit.ok_or(Halt::OutOfTurn)?);
                 self.scheduler.adopt(request, adopt.first_in_line);
             }
             order::Kind::Resume(resume) => self.scheduler.resume(resume.request, resume.token),
             _ => return Err(Halt::OutOfTurn),
         }
         Ok(())
+    }
+
+    fn request(&self, mut submit: Submit) -> Request {
+        Request { guide: self.guides.guide(&mut submit), ..wire::request(submit) }
     }
 
     /// Sends what is new, if anything is. False if there is no room to.
@@ -139,7 +160,6 @@ mod fake;
 #[cfg(test)]
 mod tests {
     use baton_model::{Pick, Sampling};
-    use baton_proto::v1::cluster::Submit;
     use tokio::sync::mpsc;
 
     use super::fake::{Fake, alone};
@@ -149,11 +169,11 @@ mod tests {
     fn steps_go_on_while_reports_find_no_room_and_then_leave_together() {
         let limits =
             Limits { rows: 1, pages: 8, context: 16, step_tokens: 4, step_reads: 1, snapshots: 0 };
-        let mut engine = Fake::new(limits, 4, 1);
+        let mut engine = Fake::new(limits, 4, 1).hybrid();
         engine.reserve(&limits).unwrap();
         let ((inbox, orders), (reports, mut outbox)) = (mpsc::channel(1), mpsc::channel(1));
         let (mut rank, mut port) = (
-            Rank::new(limits, &engine.profile(), Loans::default()),
+            Rank::new(limits, &engine, Loans::default()),
             Port { orders, reports, pulse: Default::default() },
         );
         let mut tokens = vec![7];

@@ -26,6 +26,9 @@ pub struct Target {
     pub seat: Seat,
     /// Unset until it has answered.
     pub pages: Option<Vec<u32>>,
+    pub row: u32,
+    /// Whether it has the recurrent state, or is pulling it.
+    pub has_state: bool,
     /// Leading pages that it has, or is pulling.
     pub covered: usize,
     /// Ranks that have yet to answer a pull, and until then may write.
@@ -90,7 +93,15 @@ impl Cluster {
         member.status.requests += 1;
         member.status.placed += 1;
         prompt.remember(member);
-        handoff.target = Some(Target { seat, pages: None, covered: 0, pulling: 0, resumes: false });
+        handoff.target = Some(Target {
+            seat,
+            pages: None,
+            row: 0,
+            has_state: false,
+            covered: 0,
+            pulling: 0,
+            resumes: false,
+        });
         self.order(seat, order::Kind::Adopt(adopt));
         Some(())
     }
@@ -113,14 +124,14 @@ impl Cluster {
         let Some(target) = handoff.target.as_mut().filter(|target| target.seat == seat) else {
             return;
         };
-        let Ok(Adopted { pages, present }) = answer else {
+        let Ok(Adopted { pages, present, row }) = answer else {
             handoff.target = None;
             let status = &mut self.member(seat).expect("the seat is taken").status;
             (status.requests, status.placed) = (status.requests - 1, status.placed - 1);
             self.refuse(id);
             return;
         };
-        (target.pages, target.covered) = (Some(pages), present as usize);
+        (target.pages, target.covered, target.row) = (Some(pages), present as usize, row);
         if std::mem::take(&mut handoff.refused)
             && handoff.offer.whole
             && let Some(request) = self.requests.get_mut(&id)

@@ -113,8 +113,8 @@ fn pair(source: &Group, target: &Group, outside: &mut Outside) -> Vec<Link> {
             .flat_map(|to| shares(source, to).map(move |(from, heads)| (from, to, heads)))
     };
     let error = ends().find_map(|(from, to, _)| difference(&from.cache, &to.cache));
-    let link = |(from, to, heads): (&Member, &Member, Heads)| {
-        let (incarnation, carries_heads) = (from.cache.incarnation, heads.start < heads.end);
+    let link = |(from, to, heads): (&Member, &Member, [Heads; 2])| {
+        let (incarnation, carries_heads) = (from.cache.incarnation, any(&heads));
         let forced = if carries_heads { outside.settings.transport } else { Some(Transport::Grpc) };
         let transports =
             Transport::ALL.into_iter().filter(|&one| forced.is_none_or(|set| set == one));
@@ -122,7 +122,8 @@ fn pair(source: &Group, target: &Group, outside: &mut Outside) -> Vec<Link> {
             incarnation,
             address: from.address.clone(),
             transports: transports.map(|transport| transport.to_string()).collect(),
-            heads: Some(heads),
+            heads: Some(heads[0]),
+            state_heads: Some(heads[1]),
             patience_ms: outside.settings.transfer_timeout.as_millis() as u64,
         };
         let status = LinkStatus {
@@ -142,27 +143,44 @@ fn pair(source: &Group, target: &Group, outside: &mut Outside) -> Vec<Link> {
     ends().map(link).collect()
 }
 
-/// The ranks that `receiver` needs, each with the heads to pull from it. Of tensor-parallel ranks,
-/// the first to hold a head gives it, and rank 0 is always needed, as it holds the leases.
-fn shares<'a>(source: &'a Group, receiver: &Member) -> impl Iterator<Item = (&'a Member, Heads)> {
-    let mut wanted = receiver.cache.heads.unwrap_or_default();
+/// The ranks that `receiver` needs, each with the heads of pages and of states to pull from it. Of
+/// tensor-parallel ranks, the first to hold a head gives it, and rank 0 is always needed, as it holds
+/// the leases.
+fn shares<'a>(
+    source: &'a Group,
+    receiver: &Member,
+) -> impl Iterator<Item = (&'a Member, [Heads; 2])> {
+    let held = |cache: &Cache| {
+        [cache.heads, cache.state.as_ref().and_then(|state| state.heads)]
+            .map(Option::unwrap_or_default)
+    };
+    let mut wanted = held(&receiver.cache);
     source.members().filter_map(move |sender| {
-        let end = sender.cache.heads.unwrap_or_default().end.clamp(wanted.start, wanted.end);
-        let heads = Heads { start: wanted.start, end };
-        if source.layout.parallelism == Parallelism::Tensor {
-            wanted.start = end;
+        let mut heads = held(&sender.cache);
+        for (heads, wanted) in heads.iter_mut().zip(&mut wanted) {
+            *heads = Heads { start: wanted.start, end: heads.end.clamp(wanted.start, wanted.end) };
+            if source.layout.parallelism == Parallelism::Tensor {
+                wanted.start = heads.end;
+            }
         }
-        (heads.start < end || sender.status.rank == 0).then_some((sender, heads))
+        (any(&heads) || sender.status.rank == 0).then_some((sender, heads))
     })
+}
+
+fn any(heads: &[Heads]) -> bool {
+    heads.iter().any(|heads| heads.start < heads.end)
 }
 
 /// The first respect in which a prefill worker's cache is of no use to a generation worker.
 fn difference(from: &Cache, to: &Cache) -> Option<String> {
     let fields = |cache: &Cache| {
+        let state = cache.state.clone().unwrap_or_default();
         [
             ("cache format", cache.format.clone()),
             ("tokens a page", cache.page_tokens.to_string()),
             ("bytes a head", cache.head_bytes.to_string()),
+            ("state format", state.format),
+            ("bytes a head of state", state.head_bytes.to_string()),
         ]
     };
     let ((name, from), (_, to)) =

@@ -1,5 +1,5 @@
-//! A group's memory plan: on every rank, workspaces and pages fit the memory, and the longest
-//! sequence fits the pages. Limits shrink until that holds, and the plan says so.
+//! A group's memory plan: on every rank, workspaces, pages and slots of recurrent state fit the
+//! memory, and the longest sequence fits the pages. Limits shrink until that holds, and the plan says so.
 //!
 //! Only the device knows what a workspace costs, so the planner offers a ladder of ever smaller
 //! limits, each rank prices them all in one answer, and the first that leaves enough cache wins.
@@ -13,6 +13,10 @@ use baton_proto::v1::cluster::Profile;
 use crate::Settings;
 
 const MIB: u64 = 1 << 20;
+/// Snapshots that a row has use for: one of its prompt, and one of its output.
+const SNAPSHOTS_PER_ROW: u32 = 2;
+/// When slots are short, one in so many is kept for snapshots.
+const SLOTS_PER_SNAPSHOT: u32 = 8;
 
 /// Plans the memory of one group.
 pub struct Planner {
@@ -35,6 +39,8 @@ pub struct Plan {
     pub cache_bytes: u64,
     /// Tokens in the KV cache.
     pub cache_tokens: u64,
+    /// Bytes of recurrent state, for rows and snapshots.
+    pub state_bytes: u64,
     /// A sentence for each limit that is lower than was wanted.
     pub lowered: Vec<String>,
 }
@@ -48,7 +54,12 @@ impl fmt::Display for Plan {
             "{rows} sequences, a context of {context}, {step_tokens} tokens a step; {workspace} \
              MiB of workspace and {cache} MiB of cache for {} tokens",
             self.cache_tokens
-        )
+        )?;
+        if self.state_bytes > 0 {
+            let (state, snapshots) = (self.state_bytes.div_ceil(MIB), self.limits.snapshots);
+            write!(out, "; {state} MiB of state, with {snapshots} snapshots")?;
+        }
+        Ok(())
     }
 }
 
@@ -64,7 +75,8 @@ fn worse(a: Profile, b: &Profile) -> Result<Profile, String> {
     limits.step_tokens = limits.step_tokens.min(other.step_tokens);
     limits.step_reads = limits.step_reads.min(other.step_reads);
     let (page_bytes, memory) = (a.page_bytes.max(b.page_bytes), a.memory.min(b.memory));
-    Ok(Profile { page_bytes, memory, preferred: Some(limits), ..a })
+    let state_bytes = a.state_bytes.max(b.state_bytes);
+    Ok(Profile { page_bytes, state_bytes, memory, preferred: Some(limits), ..a })
 }
 
 impl Planner {
@@ -116,24 +128,24 @@ impl Planner {
         })
     }
 
-    /// Picks the limits, given for each rank what each candidate needs beside its pages.
+    /// Picks the limits, given for each rank what each candidate needs beside its pages and slots.
     pub fn decide(&self, prices: &[Vec<u64>]) -> Result<Plan, String> {
-        let Profile { memory, page_bytes, page_tokens, .. } = self.profile;
+        let Profile { memory, page_bytes, state_bytes, page_tokens, .. } = self.profile;
         let dearest = (0..).map_while(|rung| prices.iter().filter_map(|rank| rank.get(rung)).max());
         let priced: Vec<_> = self.candidates().zip(dearest.copied()).collect();
         let &(smallest, least) = priced.last().ok_or("it priced no limits")?;
         let spare = memory.saturating_sub(least);
-        if spare < page_bytes {
+        if spare < page_bytes + state_bytes {
             return Err(format!(
-                "out of memory: the smallest workspace and one page of cache need {} MiB, and the \
+                "out of memory: the smallest workspace and one short sequence need {} MiB, and the \
                  weights leave {} MiB",
-                (least + page_bytes).div_ceil(MIB),
+                (least + page_bytes + state_bytes).div_ceil(MIB),
                 memory / MIB,
             ));
         }
         // Steps give way to a cache that holds one whole context, but to no more than half.
         let one_context = u64::from(smallest.context.div_ceil(page_tokens)) * page_bytes;
-        let allowed = memory - one_context.min(spare / 2).max(page_bytes);
+        let allowed = memory - one_context.min(spare / 2).max(page_bytes + state_bytes);
         let fitting = priced.into_iter().find(|&(_, bytes)| bytes <= allowed);
         let (limits, workspace) = fitting.unwrap_or((smallest, least));
         let limits = self.within(limits, memory - workspace);
@@ -142,12 +154,27 @@ impl Planner {
             workspace_bytes: workspace,
             cache_bytes: u64::from(limits.pages) * page_bytes,
             cache_tokens: self.cache_tokens(&limits),
+            state_bytes: self.state_bytes(&limits),
             lowered: self.lowered(&limits),
         })
     }
 
-    /// Cuts the cache to `bytes`, and the rest to the cache: each sequence needs a page.
+    fn state_bytes(&self, limits: &Limits) -> u64 {
+        (u64::from(limits.rows) + u64::from(limits.snapshots)) * self.profile.state_bytes
+    }
+
+    /// Cuts states and cache to `bytes`, and the rest to the cache: each sequence needs a page.
+    /// States get half, or more if the cache wants less.
     fn within(&self, mut limits: Limits, bytes: u64) -> Limits {
+        let cache = (u64::from(limits.pages) * self.profile.page_bytes).min(bytes / 2);
+        let share = bytes.saturating_sub(cache.max(self.profile.page_bytes));
+        if let Some(slots) = share.checked_div(self.profile.state_bytes) {
+            let slots = slots.clamp(1, u32::MAX.into()) as u32;
+            limits.rows = limits.rows.min(limits.pages).min(slots - slots / SLOTS_PER_SNAPSHOT);
+            limits.snapshots =
+                limits.rows.saturating_mul(SNAPSHOTS_PER_ROW).min(slots - limits.rows);
+        }
+        let bytes = bytes.saturating_sub(self.state_bytes(&limits));
         limits.pages = (bytes / self.profile.page_bytes).clamp(1, limits.pages.into()) as u32;
         limits.context = self.cache_tokens(&limits).min(limits.context.into()) as u32;
         limits.rows = limits.rows.min(limits.pages);
@@ -172,6 +199,12 @@ impl Planner {
                  cache of {cache} tokens"
             )
         };
-        lowered.map(sentence).collect()
+        let mut sentences: Vec<_> = lowered.map(sentence).collect();
+        if self.profile.state_bytes > 0 && limits.rows < wanted.rows.min(limits.pages) {
+            let all = self.state_bytes(wanted).div_ceil(MIB);
+            sentences[0] +=
+                &format!(": the recurrent state of {} would take {all} MiB", wanted.rows);
+        }
+        sentences
     }
 }

@@ -1,9 +1,9 @@
 //! A hand-off's pages on the move. All that are ready go in one pull, to each rank that holds some of
-//! the target's heads, and the next pull waits for all their answers.
+//! the target's heads, and the next pull waits for all their answers. A recurrent state goes with the last.
 //!
 //! The target's pages are neither released nor computed on while a pull is unanswered.
 
-use baton_proto::v1::cluster::{Offered, Pull, Pulled, Resume, order};
+use baton_proto::v1::cluster::{Offered, Pull, Pulled, Resume, Rows, order};
 
 use super::{Cluster, RequestId, Seat, Stage};
 
@@ -15,6 +15,10 @@ impl Cluster {
 
     pub(super) fn offered(&mut self, id: RequestId, mut offered: Offered) {
         let Some(handoff) = self.handoffs.get_mut(&id) else { return };
+        if offered.state.is_some_and(|state| state.tokens as usize != handoff.prompt) {
+            tracing::warn!(request = id, "the state that was offered does not end with the prompt");
+            return self.abandon(id);
+        }
         if handoff.offer.lease == offered.lease {
             offered.pages.splice(..0, handoff.offer.pages.drain(..));
         }
@@ -61,7 +65,11 @@ impl Cluster {
         let pages = target.pages.as_ref()?;
         let token = request.tokens().get(handoff.prompt).filter(|_| offer.whole);
         let resume = token.map(|&token| Resume { request: id, token });
-        if fresh.is_empty() {
+        let state = offer
+            .state
+            .filter(|_| !target.has_state)
+            .map(|state| Rows { from: state.row, to: target.row });
+        if fresh.is_empty() && state.is_none() {
             self.order(seat, order::Kind::Resume(resume?));
             self.hand_over(id);
             return Some(());
@@ -76,11 +84,13 @@ impl Cluster {
             to: pages.get(fresh.clone())?.to_vec(),
             // A rank that has nobody to wait for is spared the way here and back.
             then: resume.filter(|_| receivers.len() == 1),
+            state,
         };
         let address =
             |to| (to, Pull { senders: self.pairings.senders(group, source, to), ..pull.clone() });
         let orders: Vec<_> = receivers.into_iter().map(address).collect();
         let target = self.handoffs.get_mut(&id)?.target.as_mut()?;
+        target.has_state |= state.is_some();
         (target.covered, target.pulling, target.resumes) =
             (fresh.end, orders.len(), pull.then.is_some());
         orders.into_iter().for_each(|(to, pull)| self.order(to, order::Kind::Pull(pull)));

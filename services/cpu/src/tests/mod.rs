@@ -7,6 +7,7 @@ mod kernels;
 mod ranks;
 mod reference;
 mod sampling;
+mod state;
 mod steps;
 
 use baton_model::seeded::{Draft, VOCAB};

@@ -95,3 +95,18 @@ fn logprobs_ignore_temperature_and_filters() {
         assert!((logprob.exp() - PROBABILITIES[id as usize]).abs() < 1e-6);
     }
 }
+
+#[test]
+fn min_p_keeps_what_is_nearly_as_likely_as_the_best_after_temperature() {
+    let drawn = |temperature, top_p, min_p| {
+        let sampling = Sampling { min_p, ..sampling(temperature, 0, top_p) };
+        let logits = [0.4f32, 0.1, 0.3, 0.2].map(f32::ln);
+        let read = Read { offset: 0, pick: Pick::Sample(sampling), logprobs: None };
+        let tokens = (0..300).map(|position| pick(&logits, &read, None, position).token);
+        Vec::from_iter(tokens.collect::<std::collections::BTreeSet<_>>())
+    };
+    assert_eq!(drawn(1.0, 1.0, 0.4), [0, 2, 3]);
+    assert_eq!(drawn(0.5, 1.0, 0.4), [0, 2]);
+    assert_eq!(drawn(1.0, 1.0, 1.0), [0]);
+    assert_eq!(drawn(1.0, 0.75, 0.4), [0, 2], "top-p is a share of what min-p leaves");
+}

@@ -1,7 +1,7 @@
 //! What the engine accepts as a step.
 
 use baton_model::seeded::{Seeded, VOCAB};
-use baton_model::{Config, Error, Parallelism, Shape};
+use baton_model::{Config, Error, Parallelism, Save, Shape, Snapshot, Snapshots, Steering};
 
 use super::*;
 
@@ -26,6 +26,10 @@ fn a_step_outside_the_limits_is_refused_by_name_and_harms_nothing() {
     let tokens = |ids| Chunk { input: Input::Tokens(ids), ..good() };
     let pages =
         |pages: &[u32]| Chunk { new_pages: pages.iter().map(|&p| Page(p)).collect(), ..good() };
+    let saving = |tokens, to| {
+        let save = Some(Save { tokens, to: Snapshot(to) });
+        Chunk { snapshots: Snapshots { restore: None, save }, ..good() }
+    };
     let reads = |reads| Chunk { reads, ..good() };
     let sample = |sampling| reads(vec![read(19, Pick::Sample(sampling))]);
     let cases = [
@@ -47,6 +51,9 @@ fn a_step_outside_the_limits_is_refused_by_name_and_harms_nothing() {
         (reads(vec![Read { logprobs: Some(21), ..read(19, GREEDY) }]), "21 logprobs"),
         (sample(Sampling { temperature: f32::NAN, ..Sampling::GREEDY }), "temperature NaN"),
         (sample(Sampling { top_p: 0.0, ..Sampling::GREEDY }), "top-p 0"),
+        (sample(Sampling { min_p: 2.0, ..Sampling::GREEDY }), "min-p 2"),
+        (saving(1, 2), "only 2 snapshots"),
+        (saving(21, 0), "after 21 new tokens"),
     ];
     let draft = Seeded::Llama.draft();
     let mut used = engine(&draft, 1);
@@ -118,4 +125,34 @@ fn the_config_alone_foretells_the_bytes_that_each_rank_loads() {
             assert_eq!(loaded < bytes(Shard::ALONE), shard.ranks > 1);
         }
     }
+}
+
+#[test]
+fn steering_bends_only_its_own_draw_and_leaves_log_probabilities_raw() {
+    let mut engine = engine(&Seeded::Llama.draft(), 1);
+    let draw = vec![Read { logprobs: Some(2), ..read(1, GREEDY) }];
+    let chunks =
+        [0, 1].map(|row| Sequence::new(row, [row]).chunk(Input::Tokens(vec![5, 6]), draw.clone()));
+    let plain = run(&mut *engine, chunks.to_vec()).remove(0);
+
+    let step = Step { chunks: chunks.into(), group_tokens: 0, steered: true };
+    engine.launch(&step).unwrap();
+    let ban = Steering {
+        read: 1,
+        offsets: vec![(plain.token, f32::NEG_INFINITY)],
+        ..Steering::default()
+    };
+    for (bad, cause) in [
+        (Steering { read: 2, ..ban.clone() }, "read 2"),
+        (Steering { allowed: vec![1], ..ban.clone() }, "1 words"),
+        (Steering { offsets: vec![(VOCAB as u32, 1.0)], ..ban.clone() }, "outside the vocabulary"),
+    ] {
+        assert!(engine.steer(&[bad]).unwrap_err().to_string().contains(cause));
+    }
+    assert!(engine.finish().unwrap_err().to_string().contains("not steered"));
+    engine.steer(&[ban]).unwrap();
+    let (token, logprob) = plain.top[1];
+    let second = Picked { token, logprob: Some(logprob), ..plain.clone() };
+    assert_eq!(engine.finish().unwrap(), [plain, second]);
+    assert!(engine.steer(&[]).is_err());
 }

@@ -25,21 +25,25 @@ impl Scheduler {
         while self.admit().is_some() {}
         let (its_turn, promised) =
             (self.waiting.is_empty() && (first_in_line || !self.saturated), self.promised());
-        let holding = its_turn.then(|| self.cache.admit(&mut sequence, promised).ok()).flatten();
+        let holding =
+            its_turn.then(|| self.cache.admit(&mut sequence, promised, true).ok()).flatten();
         self.saturated = holding.is_none();
         let Some(holding) = holding else {
             return self.outputs.push((id, Output::Saturated { releases: self.cache.releases }));
         };
         let pages = holding.pages[..pages].iter().map(PageLease::page).collect();
-        self.outputs.push((id, Output::Adopted { pages, present: holding.published as u32 }));
+        let (present, row) = (holding.published as u32, holding.row.tenancy().row);
+        self.outputs.push((id, Output::Adopted { pages, present, row }));
         self.incoming.insert(id, (sequence, holding));
     }
 
-    /// Runs an adopted request from the other worker's token, now that its pages cover the prompt.
+    /// Runs an adopted request from the other worker's token, now that its pages and state cover the
+    /// prompt.
     pub fn resume(&mut self, id: RequestId, token: u32) {
         let Some((mut sequence, mut holding)) = self.incoming.remove(&id) else { return };
         let prompt = sequence.request.prompt.len() as u32 - 1;
         (sequence.request.prompt[prompt as usize], sequence.started) = (token, true);
+        sequence.request.guide.iter().for_each(|guide| guide.take(token));
         self.cache.publish(&mut holding, &mut sequence, prompt);
         let mut running = Running::new(sequence, holding, self.cache.page_tokens);
         (running.planned, running.computed) = (prompt, prompt);
@@ -55,7 +59,9 @@ impl Scheduler {
         let fresh = &holding.pages[std::mem::replace(&mut loan.offered, ready)..ready];
         if !fresh.is_empty() {
             let pages = fresh.iter().map(PageLease::page).collect();
-            self.outputs.push((id, Output::Offered { lease: loan.number, pages, whole }));
+            let state = (whole && self.cache.shelf.is_some())
+                .then(|| (holding.row.tenancy().row, *computed));
+            self.outputs.push((id, Output::Offered { lease: loan.number, pages, whole, state }));
         }
         if whole {
             let holding = self.unseat(index).holding;

@@ -1,6 +1,6 @@
 //! An engine whose arithmetic is a hash, over a real page table and real two-token pages. Each
 //! answer depends on every earlier position's entry, so one wrong, stale or unwritten page shows.
-//! It panics at any step that breaks the contract of [`Step`].
+//! It panics at any step that breaks the contract of [`Step`], or starts from the wrong state.
 
 use std::collections::{HashSet, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 
 use baton_model::{
     CacheLayout, Chunk, DirectStore, Engine, Input, Limits, Page, PageStore, Peers, Pick, Picked,
-    Profile, Result, Sampling, Shape, Span, Steering, Step, Strategy,
+    Profile, Result, Sampling, Shape, Snapshot, Span, Steering, Step, Strategy,
 };
 
 pub const PAGE_TOKENS: u32 = 2;
@@ -22,11 +22,18 @@ fn hash(value: impl Hash) -> u64 {
 }
 
 /// What the model says after the last token of `entries`.
-fn pick(entries: &[u64], pick: Pick, logprobs: Option<u8>) -> Picked {
+fn pick(entries: &[u64], pick: Pick, logprobs: Option<u8>, steering: &Steering) -> Picked {
     let state = hash(entries);
-    let draw = |sampling: Sampling| hash((state, sampling.key(entries.len() as u32 - 1)));
+    let draw = |sampling: Sampling| {
+        let first =
+            (hash((state, sampling.key(entries.len() as u32 - 1))) % u64::from(VOCAB)) as u32;
+        let mut logits: Vec<_> =
+            (0..VOCAB).map(|token| 2.0 - ((token + VOCAB - first) % VOCAB) as f32).collect();
+        steering.apply(&mut logits);
+        (0..VOCAB).max_by(|&a, &b| logits[a as usize].total_cmp(&logits[b as usize])).unwrap()
+    };
     let token = match pick {
-        Pick::Sample(sampling) => (draw(sampling) % u64::from(VOCAB)) as u32,
+        Pick::Sample(sampling) => draw(sampling),
         Pick::Given(token) => token,
     };
     let logprob = |token: u32| -((hash((state, token)) % 4096) as f32);
@@ -36,23 +43,41 @@ fn pick(entries: &[u64], pick: Pick, logprobs: Option<u8>) -> Picked {
 
 /// The same, worked out from the tokens alone, with no cache.
 pub fn alone(tokens: &[u32], how: Pick, logprobs: Option<u8>) -> Picked {
+    steered_alone(tokens, how, logprobs, &Steering::default())
+}
+
+pub fn steered_alone(
+    tokens: &[u32],
+    how: Pick,
+    logprobs: Option<u8>,
+    steering: &Steering,
+) -> Picked {
     let mut entries = Vec::new();
     for token in tokens {
         entries.push(hash((&entries, token)));
     }
-    pick(&entries, how, logprobs)
+    pick(&entries, how, logprobs, steering)
 }
 
-/// The cache, which has one head.
+/// The cache or the states, which have one head. A state is the entry of its last token.
 struct Store {
     layout: CacheLayout,
     entries: Mutex<Vec<u64>>,
 }
 
-fn slots(span: Span<'_>) -> impl Iterator<Item = usize> {
-    span.pages
-        .iter()
-        .flat_map(|page| (0..PAGE_TOKENS).map(move |at| (page.0 * PAGE_TOKENS + at) as usize))
+impl Store {
+    fn new(page_tokens: u32) -> Arc<Self> {
+        let head_bytes = page_tokens.max(1) as usize * size_of::<u64>();
+        let layout = CacheLayout { format: "hashes".into(), page_tokens, head_bytes, heads: 0..1 };
+        Arc::new(Self { layout, entries: Mutex::default() })
+    }
+
+    fn slots(&self, span: Span<'_>) -> impl Iterator<Item = usize> {
+        let size = self.layout.page_tokens.max(1);
+        span.pages
+            .iter()
+            .flat_map(move |page| (0..size).map(move |at| (page.0 * size + at) as usize))
+    }
 }
 
 impl PageStore for Store {
@@ -63,14 +88,14 @@ impl PageStore for Store {
     fn read(&self, span: Span, bytes: &mut [u8]) -> Result<()> {
         let entries = self.entries.lock().unwrap();
         bytes.copy_from_slice(
-            &slots(span).flat_map(|slot| entries[slot].to_le_bytes()).collect::<Vec<_>>(),
+            &self.slots(span).flat_map(|slot| entries[slot].to_le_bytes()).collect::<Vec<_>>(),
         );
         Ok(())
     }
 
     fn write(&self, span: Span, bytes: &[u8]) -> Result<()> {
         let mut entries = self.entries.lock().unwrap();
-        for (slot, entry) in slots(span).zip(bytes.as_chunks().0) {
+        for (slot, entry) in self.slots(span).zip(bytes.as_chunks().0) {
             entries[slot] = u64::from_le_bytes(*entry);
         }
         Ok(())
@@ -86,9 +111,12 @@ pub struct Fake {
     limits: Limits,
     table: Vec<Vec<Page>>,
     cache: Arc<Store>,
+    states: Arc<Store>,
     drawn: Vec<Option<u32>>,
     /// Launched, and run only when finished.
     pub in_flight: VecDeque<Step>,
+    /// For each of those, unless it still waits for them.
+    steerings: VecDeque<Vec<Steering>>,
 }
 
 impl Fake {
@@ -107,19 +135,34 @@ impl Fake {
             strategies: Vec::new(),
             max_context: limits.context,
         };
-        let head_bytes = PAGE_TOKENS as usize * size_of::<u64>();
-        let layout = CacheLayout {
-            format: "hashes".into(),
-            page_tokens: PAGE_TOKENS,
-            head_bytes,
-            heads: 0..1,
-        };
-        let cache = Arc::new(Store { layout, entries: Mutex::default() });
-        let (table, drawn, in_flight) = Default::default();
-        Self { profile, limits, table, cache, drawn, in_flight }
+        let (cache, states) = (Store::new(PAGE_TOKENS), Store::new(0));
+        let (table, drawn, in_flight, steerings) = Default::default();
+        Self { profile, limits, table, cache, states, drawn, in_flight, steerings }
     }
 
-    fn run(&mut self, chunk: &Chunk) -> Vec<Picked> {
+    /// Gives it a recurrent state.
+    pub fn hybrid(mut self) -> Self {
+        self.profile.state_bytes = 1;
+        self
+    }
+
+    /// Follows a chunk's state through its `entries`.
+    fn recur(&self, chunk: &Chunk, entries: &[u64]) {
+        let (mut states, row) = (self.states.entries.lock().unwrap(), chunk.row.0 as usize);
+        let slot = |snapshot: Snapshot| (self.limits.rows + snapshot.0) as usize;
+        if let Some(last) = chunk.cached.checked_sub(1) {
+            let start = states[chunk.snapshots.restore.map_or(row, slot)];
+            assert_eq!(start, entries[last as usize], "the state is not at the chunk's start");
+        }
+        if let Some(save) = chunk.snapshots.save {
+            assert!((1..=chunk.tokens()).contains(&save.tokens));
+            states[slot(save.to)] = entries[(chunk.cached + save.tokens - 1) as usize];
+        }
+        states[row] = entries[entries.len() - 1];
+    }
+
+    /// `steering` is for its last read.
+    fn run(&mut self, chunk: &Chunk, steering: &Steering) -> Vec<Picked> {
         let (row, first) = (chunk.row.0 as usize, chunk.first_new_page(PAGE_TOKENS));
         let pages = &mut self.table[row];
         assert!(first <= pages.len(), "the row has a gap");
@@ -135,9 +178,12 @@ impl Fake {
             entries.push(hash((&entries, token)));
             cache[slot(at) as usize] = entries[at as usize];
         }
+        if self.profile.state_bytes > 0 {
+            self.recur(chunk, &entries);
+        }
         let answers = chunk.reads.iter().map(|read| {
             let seen = &entries[..=(chunk.cached + read.offset) as usize];
-            let picked = pick(seen, read.pick, read.logprobs);
+            let picked = pick(seen, read.pick, read.logprobs, steering);
             if let Pick::Sample(_) = read.pick {
                 assert_eq!(seen.len(), entries.len(), "only a chunk's last token may sample");
                 self.drawn[row] = Some(picked.token);
@@ -162,14 +208,19 @@ impl Engine for Fake {
     }
 
     fn state_store(&mut self) -> Result<Arc<dyn PageStore>> {
-        self.page_store()
+        Ok(self.states.clone())
     }
 
     fn vocabulary(&self) -> (&Path, usize) {
-        (Path::new(""), VOCAB as usize)
+        (
+            Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/letters")),
+            VOCAB as usize,
+        )
     }
 
-    fn steer(&mut self, _: &[Steering]) -> Result<()> {
+    fn steer(&mut self, steerings: &[Steering]) -> Result<()> {
+        self.steerings.push_back(steerings.into());
+        assert_eq!(self.steerings.len(), self.in_flight.len(), "no step waits to be steered");
         Ok(())
     }
 
@@ -184,6 +235,7 @@ impl Engine for Fake {
     /// Steps in flight are left unrun, so a page that one of them should have filled shows.
     fn disconnect(&mut self) {
         self.in_flight.clear();
+        self.steerings.clear();
         self.table.fill(Vec::new());
         self.drawn.fill(None);
     }
@@ -205,6 +257,8 @@ impl Engine for Fake {
         self.table = vec![Vec::new(); limits.rows as usize];
         self.drawn = vec![None; limits.rows as usize];
         *self.cache.entries.lock().unwrap() = vec![u64::MAX; (limits.pages * PAGE_TOKENS) as usize];
+        *self.states.entries.lock().unwrap() =
+            vec![u64::MAX; (limits.rows + limits.snapshots) as usize];
         Ok(())
     }
 
@@ -212,7 +266,8 @@ impl Engine for Fake {
         (1..=limits.rows).map(|sequences| Shape { sequences, tokens: 1 }).collect()
     }
 
-    fn warm_up(&mut self, _: Shape) -> Result<()> {
+    fn warm_up(&mut self, shape: Shape) -> Result<()> {
+        assert!(shape.sequences <= self.limits.rows);
         Ok(())
     }
 
@@ -226,12 +281,26 @@ impl Engine for Fake {
             assert!(rows.insert(chunk.row), "a row appears twice");
             assert!(chunk.tokens() > 0 && chunk.end() <= self.limits.context);
         }
+        let mut written = HashSet::new();
+        let mut saves = step.chunks.iter().filter_map(|chunk| chunk.snapshots.save);
+        assert!(saves.all(|save| written.insert(save.to)), "a snapshot is saved twice");
+        let mut restores = step.chunks.iter().filter_map(|chunk| chunk.snapshots.restore);
+        assert!(restores.all(|from| !written.contains(&from)), "a snapshot is saved and restored");
+        assert_eq!(self.steerings.len(), self.in_flight.len(), "the last step is not steered");
+        self.steerings.extend((!step.steered).then(Vec::new));
         self.in_flight.push_back(step.clone());
         Ok(())
     }
 
     fn finish(&mut self) -> Result<Vec<Picked>> {
         let step = self.in_flight.pop_front().expect("a step is in flight");
-        Ok(step.chunks.iter().flat_map(|chunk| self.run(chunk)).collect())
+        let (steerings, mut answers) =
+            (self.steerings.pop_front().expect("it is steered"), Vec::new());
+        for chunk in &step.chunks {
+            let reads = (answers.len() + chunk.reads.len()) as u32;
+            let steering = steerings.iter().find(|steering| steering.read + 1 == reads);
+            answers.extend(self.run(chunk, &steering.cloned().unwrap_or_default()));
+        }
+        Ok(answers)
     }
 }

@@ -2,7 +2,9 @@
 
 mod batching;
 mod fake;
+mod guides;
 mod handoff;
 mod memory;
 mod properties;
 mod rig;
+mod snapshots;

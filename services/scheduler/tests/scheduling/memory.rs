@@ -1,6 +1,6 @@
 //! Rows, pages, the prefix cache and preemption.
 
-use baton_model::Limits;
+use baton_model::{Input, Limits};
 use baton_scheduler::{Output, Request};
 
 use crate::rig::{ROOMY, Rig, reference, request};
@@ -112,4 +112,43 @@ fn an_abort_at_any_turn_changes_no_output_and_publishes_no_unwritten_page() {
         rig.drain();
         requests.iter().for_each(|request| _ = rig.assert_right(request));
     }
+}
+
+#[test]
+fn requests_share_a_prefix_only_under_one_salt() {
+    let mut rig = Rig::new(ROOMY, 4, 2);
+    let mut id = 0..;
+    let mut cached = |salt: Option<&str>, prompt: &[u32]| {
+        let plain = request(id.next().unwrap(), prompt.to_vec(), 1);
+        rig.serve(&[Request { cache_salt: salt.map(Into::into), ..plain }])
+    };
+    let salts = [None, Some(""), Some("a"), Some("b")];
+    assert_eq!(salts.map(|salt| cached(salt, &[1, 2, 3, 4, 5])), [0; 4]);
+    assert_eq!(salts.map(|salt| cached(salt, &[1, 2, 3, 4, 5])), [4; 4]);
+    // This salt has the bytes of the first page above.
+    assert_eq!(cached(Some("\x01\0\0\0\x02\0\0\0"), &[3, 4, 5]), 0);
+}
+
+#[test]
+fn priority_orders_admission_and_then_arrival_does() {
+    let mut rig = Rig::new(Limits { step_tokens: 4, ..ROOMY }, 4, 1);
+    let ranked = |(id, priority)| Request { priority, ..request(id, [id as u32; 4], 1) };
+    rig.serve(&[(0, 5), (1, 0), (2, -1), (3, 0)].map(ranked));
+    let firsts = rig.steps.iter().map(|step| step.chunks[0].input.clone());
+    assert!(firsts.eq([2, 1, 3, 0].map(|id| Input::Tokens(vec![id; 4]))));
+}
+
+#[test]
+fn the_least_urgent_is_preempted_even_if_it_is_the_oldest() {
+    let mut rig = Rig::new(Limits { pages: 14, ..ROOMY }, 4, 2);
+    let old = Request { priority: 1, ..request(0, [0; 3], 24) };
+    rig.submit(&old);
+    rig.turn();
+    rig.submit(&request(1, [1; 3], 24));
+    while !matches!(rig.outputs.get(&1).and_then(|all| all.last()), Some(Output::Ended(_))) {
+        rig.turn();
+    }
+    assert!(rig.scheduler.load().preemptions > 0 && rig.outputs[&0].len() < 24);
+    rig.drain();
+    rig.assert_right(&old);
 }

@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, HashSet};
 use baton_model::{Engine, Limits, Pick, Sampling, Step};
 use baton_scheduler::{Ending, Output, Request, RequestId, Scheduler};
 
-use crate::fake::{Fake, PAGE_TOKENS, alone};
+use crate::fake::{Fake, PAGE_TOKENS, alone, steered_alone};
+use crate::guides::Echo;
 
 pub const ROOMY: Limits =
     Limits { rows: 4, pages: 64, context: 64, step_tokens: 16, step_reads: 4, snapshots: 0 };
@@ -16,6 +17,9 @@ pub fn request(id: RequestId, prompt: impl IntoIterator<Item = u32>, max_tokens:
         prompt: prompt.into_iter().collect(),
         max_tokens,
         sampling: Sampling { seed: id, ..Sampling::GREEDY },
+        guide: None,
+        priority: 0,
+        cache_salt: None,
         stop_tokens: Vec::new(),
         logprobs: None,
         prompt_logprobs: None,
@@ -32,7 +36,13 @@ pub fn reference(request: &Request) -> Vec<Output> {
     }
     let mut ending = Ending::Length;
     for _ in 0..request.max_tokens {
-        let picked = alone(&tokens, Pick::Sample(request.sampling), request.logprobs);
+        let steering = request.guide.as_ref().map(|_| Echo::after(&tokens[request.prompt.len()..]));
+        let picked = steered_alone(
+            &tokens,
+            Pick::Sample(request.sampling),
+            request.logprobs,
+            &steering.unwrap_or_default(),
+        );
         tokens.push(picked.token);
         outputs.push(Output::Token(picked.clone()));
         if request.stop_tokens.contains(&picked.token) {
@@ -50,14 +60,30 @@ pub struct Rig {
     pub outputs: BTreeMap<RequestId, Vec<Output>>,
     engine: Fake,
     limits: Limits,
+    unsteered: bool,
 }
 
 impl Rig {
     pub fn new(limits: Limits, mixed_step_tokens: u32, depth: u32) -> Self {
-        let mut engine = Fake::new(limits, mixed_step_tokens, depth);
+        Self::on(Fake::new(limits, mixed_step_tokens, depth), limits)
+    }
+
+    /// With a recurrent state.
+    pub fn hybrid(limits: Limits, mixed_step_tokens: u32, depth: u32) -> Self {
+        Self::on(Fake::new(limits, mixed_step_tokens, depth).hybrid(), limits)
+    }
+
+    fn on(mut engine: Fake, limits: Limits) -> Self {
         engine.reserve(&limits).unwrap();
         let scheduler = Scheduler::new(limits, &engine.profile());
-        Self { scheduler, steps: Vec::new(), outputs: BTreeMap::new(), engine, limits }
+        Self {
+            scheduler,
+            steps: Vec::new(),
+            outputs: BTreeMap::new(),
+            engine,
+            limits,
+            unsteered: false,
+        }
     }
 
     /// Makes attention costly, before any request.
@@ -75,7 +101,11 @@ impl Rig {
     pub fn turn(&mut self) -> bool {
         self.assert_flights_hold_their_leases();
         let mut busy = true;
+        if self.engine.in_flight.len() == 1 && std::mem::take(&mut self.unsteered) {
+            self.engine.steer(&self.scheduler.steer()).unwrap();
+        }
         if let Some(step) = self.scheduler.plan() {
+            self.unsteered = step.steered;
             self.engine.launch(&step).unwrap();
             self.steps.push(step);
         } else if self.scheduler.in_flight() {
@@ -93,6 +123,7 @@ impl Rig {
     pub fn abort(&mut self) {
         self.engine.disconnect();
         self.scheduler.discard();
+        self.unsteered = false;
     }
 
     /// Runs until idle, when nothing may still be held.

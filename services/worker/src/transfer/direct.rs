@@ -76,7 +76,8 @@ impl Thread {
 
     /// Maps the sender's cache.
     pub async fn attach(far: &Far) -> Result<Self, String> {
-        let exported = far.control.clone().export(Exporting {}).await.map_err(explain)?;
+        let exported =
+            far.control.clone().export(Exporting { state: far.state }).await.map_err(explain)?;
         let far = far.clone();
         let mut thread = Self::start(move || {
             let remote = direct(far.store.as_ref())?.attach(&exported.get_ref().handle)?;
@@ -114,7 +115,10 @@ impl Couple {
         let invitation =
             invited.map_err(|panic| panic.to_string())?.map_err(|error| error.to_string())?;
         let (asks, outbox) = mpsc::channel(1);
-        drop(asks.try_send(Ask { kind: Some(ask::Kind::Invitation(invitation.clone())) }));
+        drop(asks.try_send(Ask {
+            kind: Some(ask::Kind::Invitation(invitation.clone())),
+            state: far.state,
+        }));
         let called = far.control.clone().couple(ReceiverStream::new(outbox)).await;
         let (failures, breaker) = (called.map_err(explain)?.into_inner(), Breaker::default());
         let (own, broken) = (far.clone(), breaker.flag());
@@ -124,7 +128,8 @@ impl Couple {
         });
         let mut couple = Self { thread, breaker, asks, failures };
         couple.answer(JOIN_PATIENCE).await?;
-        let probe = Job { from: vec![Page(0)], to: vec![Page(0)], stop: Stop::new().1 };
+        let probe =
+            Job { state: far.state, from: vec![Page(0)], to: vec![Page(0)], stop: Stop::new().1 };
         couple.call(far, probe, JOIN_PATIENCE).await.map(|_| couple)
     }
 
@@ -139,7 +144,7 @@ impl Couple {
     }
 
     async fn call(&mut self, far: &Far, job: Job, patience: Duration) -> Result<Duration, String> {
-        let ask = Ask { kind: Some(ask::Kind::Send(far.span(&job.from).into())) };
+        let ask = Ask { kind: Some(ask::Kind::Send(far.ask(&job.from))), state: far.state };
         self.asks.send(ask).await.or(Err("the sender hung up"))?;
         drop(self.thread.jobs.send(job).await);
         self.answer(patience).await

@@ -8,13 +8,13 @@ use std::time::Duration;
 use baton_model::{Page, PageStore, Span};
 use baton_proto::MAX_CLUSTER_MESSAGE;
 use baton_proto::v1::cluster::lender_client::LenderClient;
-use baton_proto::v1::cluster::{Lease, Peer};
+use baton_proto::v1::cluster::{self, Lease, Peer};
 use hyper_util::rt::TokioIo;
 use tokio::time::timeout;
 use tonic::transport::{Channel, Endpoint};
 
-use super::explain;
 use super::job::{STOPPED, Stop};
+use super::{Stock, explain};
 use crate::mesh::{Key, call_for_pages};
 
 /// HTTP/2's sizes, raised so that pages never wait for an acknowledgement.
@@ -36,6 +36,8 @@ pub struct Far {
     key: Key,
     /// A connection on which no call waits behind pages.
     pub control: Client,
+    /// Whether it is the store of recurrent states.
+    pub state: bool,
     pub heads: Range<usize>,
     pub patience: Duration,
     pub store: Arc<dyn PageStore>,
@@ -57,11 +59,28 @@ fn client(peer: Arc<Peer>, key: Key) -> Client {
 }
 
 impl Far {
-    pub fn new(peer: Peer, key: Key, store: Arc<dyn PageStore>, rank: u32) -> Self {
-        let (heads, patience) =
-            (peer.heads.unwrap_or_default().into(), Duration::from_millis(peer.patience_ms));
-        let peer = Arc::new(peer);
-        Self { control: client(peer.clone(), key), peer, key, heads, patience, store, rank }
+    /// One for each store from which heads are pulled, or else one that only checks leases. `None` if
+    /// this worker has no such stores.
+    pub fn all(peer: &Peer, key: Key, stock: &Stock) -> Option<Vec<Self>> {
+        let (peer, patience) = (Arc::new(peer.clone()), Duration::from_millis(peer.patience_ms));
+        let mut wanted = vec![(false, peer.heads), (true, peer.state_heads)];
+        wanted.retain(|(_, heads)| heads.is_some_and(|heads| heads.start < heads.end));
+        if wanted.is_empty() {
+            wanted.push((false, None));
+        }
+        let far = |(state, heads): (bool, Option<cluster::Heads>)| {
+            Some(Self {
+                control: client(peer.clone(), key),
+                peer: peer.clone(),
+                key,
+                state,
+                heads: heads.unwrap_or_default().into(),
+                patience,
+                store: stock.store(state).ok()?,
+                rank: stock.rank,
+            })
+        };
+        wanted.into_iter().map(far).collect()
     }
 
     /// A connection of its own, made at its first call.
@@ -76,6 +95,12 @@ impl Far {
 
     pub fn span<'a>(&self, pages: &'a [Page]) -> Span<'a> {
         Span { pages, heads: self.heads.clone() }
+    }
+
+    /// The same as the peer is asked for it.
+    pub fn ask(&self, pages: &[Page]) -> cluster::Span {
+        let pages = pages.iter().map(|page| page.0).collect();
+        cluster::Span { pages, heads: Some(self.heads.clone().into()), state: self.state }
     }
 
     /// Waits for the peer, within its patience. `work` must be safe to drop.

@@ -27,6 +27,8 @@ impl Stop {
 
 #[derive(Clone)]
 pub struct Job {
+    /// Whether its pages are rows of recurrent state.
+    pub state: bool,
     pub from: Vec<Page>,
     pub to: Vec<Page>,
     pub stop: Stop,
@@ -35,6 +37,11 @@ pub struct Job {
 impl Job {
     pub fn split(&self, pages: usize) -> impl Iterator<Item = Self> {
         let parts = self.from.chunks(pages).zip(self.to.chunks(pages));
-        parts.map(|(from, to)| Self { from: from.into(), to: to.into(), stop: self.stop.clone() })
+        parts.map(|(from, to)| Self {
+            from: from.into(),
+            to: to.into(),
+            stop: self.stop.clone(),
+            state: self.state,
+        })
     }
 }

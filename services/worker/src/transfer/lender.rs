@@ -54,7 +54,7 @@ impl Lender for Stock {
     }
 
     async fn read(&self, span: Request<Span>) -> Answer<Self::ReadStream> {
-        let (store, span) = (self.store()?, span.into_inner());
+        let (store, span) = (self.store(span.get_ref().state)?, span.into_inner());
         let (mut pages, heads): (_, Range<_>) =
             (to_pages(&span.pages), span.heads.unwrap_or_default().into());
         if heads.len() > store.layout().heads.len() {
@@ -68,16 +68,17 @@ impl Lender for Stock {
         Ok(Response::new(ReceiverStream::new(stream)))
     }
 
-    async fn export(&self, _: Request<Exporting>) -> Answer<Exported> {
-        let store = self.store()?;
+    async fn export(&self, which: Request<Exporting>) -> Answer<Exported> {
+        let store = self.store(which.get_ref().state)?;
         let exported = spawn_blocking(move || direct(store.as_ref())?.export()).await;
         Ok(Response::new(Exported { handle: exported.map_err(failure)?.map_err(failure)? }))
     }
 
     async fn couple(&self, asks: Request<Streaming<Ask>>) -> Answer<Self::CoupleStream> {
-        let (store, (failures, stream)) = (self.store()?, mpsc::channel(1));
+        let (stores, (failures, stream)) =
+            ([false, true].map(|state| self.store(state)), mpsc::channel(1));
         tokio::spawn(async move {
-            if let Err(status) = couple(store, asks.into_inner()).await {
+            if let Err(status) = couple(stores, asks.into_inner()).await {
                 drop(failures.send(Err(status)).await);
             }
         });
@@ -105,22 +106,27 @@ fn send_pieces(
 }
 
 /// Sends what is asked for, on a thread that is freed when the caller goes.
-async fn couple(store: Arc<dyn PageStore>, mut asks: Streaming<Ask>) -> Result<(), Status> {
-    let Some(Ask { kind: Some(ask::Kind::Invitation(invitation)) }) = asks.message().await? else {
+async fn couple(
+    [pages, states]: [Result<Arc<dyn PageStore>, Status>; 2],
+    mut asks: Streaming<Ask>,
+) -> Result<(), Status> {
+    let Some(Ask { kind: Some(ask::Kind::Invitation(invitation)), state }) = asks.message().await?
+    else {
         return Err(Status::invalid_argument("an invitation must come first"));
     };
+    let store = if state { states } else { pages }?;
     let (breaker, (spans, mut wanted)) = (Breaker::default(), mpsc::channel::<Span>(1));
     let broken = breaker.flag();
     let sending = spawn_blocking(move || {
         let mut pair = direct(store.as_ref())?.join(&invitation, true, broken)?;
-        while let Some(Span { pages, heads }) = wanted.blocking_recv() {
+        while let Some(Span { pages, heads, .. }) = wanted.blocking_recv() {
             let (pages, heads) = (&to_pages(&pages), heads.unwrap_or_default().into());
             pair.send(baton_model::Span { pages, heads })?;
         }
         baton_model::Result::Ok(())
     });
     let listening = async {
-        while let Some(Ask { kind: Some(ask::Kind::Send(span)) }) = asks.message().await? {
+        while let Some(Ask { kind: Some(ask::Kind::Send(span)), .. }) = asks.message().await? {
             // If the thread has failed, it says why.
             drop(spans.send(span).await);
         }

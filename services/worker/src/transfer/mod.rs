@@ -1,4 +1,4 @@
-//! Pages between workers, on the runtime's threads and never the device's.
+//! Pages and recurrent states between workers, on the runtime's threads and never the device's.
 //!
 //! A prefill worker's `lender` answers calls. A generation worker's `puller` keeps a `link` to each
 //! lender, whose `route` copies by `direct` or `stream`. A pull is answered only when it can write no
@@ -32,34 +32,40 @@ pub struct Stock {
     /// Tells this process from any other that has had its address.
     pub incarnation: u64,
     pub loans: Loans,
-    store: OnceLock<Arc<dyn PageStore>>,
+    /// Its pages, and then its states if it has any.
+    stores: OnceLock<Vec<Arc<dyn PageStore>>>,
 }
 
 impl Stock {
     pub fn new(role: Role, rank: u32) -> Self {
         let incarnation = RandomState::new().hash_one(std::process::id());
-        Self { role, rank, incarnation, loans: Loans::default(), store: OnceLock::new() }
+        Self { role, rank, incarnation, loans: Loans::default(), stores: OnceLock::new() }
     }
 
-    /// Takes the store of an engine that has reserved, if the role transfers, and describes it.
+    /// Takes the stores of an engine that has reserved, if the role transfers, and describes them.
     pub fn open(&self, engine: &mut dyn Engine) -> baton_model::Result<Option<Cache>> {
         if self.role == Role::Both {
             return Ok(None);
         }
-        let store = self.store.get().cloned().map_or_else(|| engine.page_store(), Ok)?;
-        let CacheLayout { format, page_tokens, head_bytes, heads } =
-            self.store.get_or_init(|| store).layout().clone();
-        Ok(Some(Cache {
-            incarnation: self.incarnation,
-            format,
-            page_tokens,
-            head_bytes: head_bytes as u64,
-            heads: Some(heads.into()),
-        }))
+        if self.stores.get().is_none() {
+            let pages = engine.page_store()?;
+            let states =
+                (engine.profile().state_bytes > 0).then(|| engine.state_store()).transpose()?;
+            self.stores.get_or_init(|| [pages].into_iter().chain(states).collect());
+        }
+        let describe = |state| {
+            let CacheLayout { format, page_tokens, head_bytes, heads } =
+                self.store(state).ok()?.layout().clone();
+            let (incarnation, head_bytes, heads) =
+                (self.incarnation, head_bytes as u64, Some(heads.into()));
+            Some(Cache { incarnation, format, page_tokens, head_bytes, heads, state: None })
+        };
+        Ok(describe(false).map(|pages| Cache { state: describe(true).map(Box::new), ..pages }))
     }
 
-    fn store(&self) -> Result<Arc<dyn PageStore>, Status> {
-        self.store.get().cloned().ok_or_else(|| Status::unavailable("it has no cache yet"))
+    fn store(&self, state: bool) -> Result<Arc<dyn PageStore>, Status> {
+        let store = self.stores.get().and_then(|stores| stores.get(usize::from(state)));
+        store.cloned().ok_or_else(|| Status::unavailable("it has no such cache yet"))
     }
 }
 

@@ -43,9 +43,10 @@ impl Puller {
     pub async fn take(&mut self, order: Order) -> Option<Order> {
         match order {
             Order::Pair(peer) => {
-                let Ok(store) = self.stock.store() else { return Some(Order::Pair(peer)) };
-                let far = Far::new(peer, self.key, store, self.stock.rank);
-                self.links.insert(far.peer.incarnation, Link::start(far, self.reports.clone()));
+                let Some(fars) = Far::all(&peer, self.key, &self.stock) else {
+                    return Some(Order::Pair(peer));
+                };
+                self.links.insert(peer.incarnation, Link::start(fars, self.reports.clone()));
             }
             Order::Unpair(incarnation) => drop(self.links.remove(&incarnation)),
             Order::Pull(pull) => self.start(pull),
@@ -95,9 +96,19 @@ async fn fetch(
     stop: Stop,
 ) -> Result<Vec<Copied>, String> {
     let (senders, lender) = links.ok_or("there is no link to its sender")?;
-    let job = Job { from: to_pages(&pull.from), to: to_pages(&pull.to), stop };
-    let copies = join_all(senders.iter().map(|link| link.copy(job.clone()))).await;
+    let job = |state, from: &[u32], to: &[u32]| Job {
+        state,
+        from: to_pages(from),
+        to: to_pages(to),
+        stop: stop.clone(),
+    };
+    let pages = (!pull.from.is_empty()).then(|| job(false, &pull.from, &pull.to));
+    let jobs: Vec<_> = pages
+        .into_iter()
+        .chain(pull.state.map(|rows| job(true, &[rows.from], &[rows.to])))
+        .collect();
+    let copies = join_all(senders.iter().map(|link| link.copy(&jobs))).await;
     let copies = copies.into_iter().collect::<Result<_, _>>()?;
-    lender.check(pull.lease, &job.stop).await?;
+    lender.check(pull.lease, &stop).await?;
     Ok(copies)
 }

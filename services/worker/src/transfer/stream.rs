@@ -51,7 +51,7 @@ async fn lane(mut client: Client, far: Far, job: Job) -> Result<(), String> {
         if injected(Point::StreamStalls) {
             std::future::pending::<()>().await;
         }
-        client.read(baton_proto::v1::cluster::Span::from(far.span(&job.from))).await
+        client.read(far.ask(&job.from)).await
     };
     let mut pieces = far.wait(&job.stop, asking).await?.map_err(explain)?.into_inner();
     while let Some(piece) = far.wait(&job.stop, pieces.message()).await?.map_err(explain)? {

@@ -101,3 +101,19 @@ async fn a_rank_that_others_cannot_be_told_of_safely_is_refused() {
         assert!(error.contains("--advertise") && error.contains(cause), "{error}");
     }
 }
+
+#[tokio::test]
+async fn more_sequences_than_there_are_states_for_start_with_fewer_and_all_are_served() {
+    let many = baton_coordinator::Settings { max_sequences: Some(2048), ..Default::default() };
+    let rig = Rig::with(many).await;
+    // It refuses to reserve more than it has, and to warm up more rows than it has reserved.
+    rig.add(0, Box::new(Mock::hybrid())).await;
+    let mut streams = Vec::new();
+    for job in (0..60).map(|seed| job(seed, 9)) {
+        streams.push((expected(&job), rig.handle.submit(job).await.unwrap()));
+    }
+    for (expected, events) in streams {
+        assert_eq!(events.skip(1).collect::<Vec<_>>().await, expected);
+    }
+    assert_eq!(rig.until_idle().await.workers[0].total_rows, 22);
+}

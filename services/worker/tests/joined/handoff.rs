@@ -15,8 +15,8 @@ use crate::fabric::Fabric;
 use crate::mock::{Fault, Machine, Mock};
 use crate::rig::{Rig, expected, job, spawn};
 
-struct Sides {
-    rig: Rig,
+pub struct Sides {
+    pub rig: Rig,
     fabric: Arc<Fabric>,
     prefill: Vec<JoinHandle<Error>>,
     /// For each faulty rank, which finishes one step for each message.
@@ -26,6 +26,15 @@ struct Sides {
 impl Sides {
     /// With a fault, the prefill group has two ranks that suffer it.
     async fn start(absent: &[Transport], fault: Option<Fault>, timeout: Duration) -> Self {
+        Self::of(Mock::default, absent, fault, timeout).await
+    }
+
+    pub async fn of(
+        mock: fn() -> Mock,
+        absent: &[Transport],
+        fault: Option<Fault>,
+        timeout: Duration,
+    ) -> Self {
         let ranks = if fault.is_some() { 2 } else { 1 };
         let rig = Rig::with(baton_coordinator::Settings {
             prefill_layout: Some(Layout { ranks, parallelism: Parallelism::Data }),
@@ -46,7 +55,7 @@ impl Sides {
                     steps.push(step);
                     gate
                 });
-                let engine = Mock { machine: machine.clone(), rank, gate, ..Mock::default() };
+                let engine = Mock { machine: machine.clone(), rank, gate, ..mock() };
                 spawn(Settings { role, rank, ..rig.settings.clone() }, Box::new(engine))
             };
             (0..ranks).map(start).collect::<Vec<_>>()
@@ -79,7 +88,7 @@ fn is_paired(status: &Status) -> bool {
     !status.links.is_empty() && status.links.iter().all(|link| link.transport.is_some())
 }
 
-const LONG: Duration = Duration::from_mins(10);
+pub const LONG: Duration = Duration::from_mins(10);
 
 #[tokio::test]
 async fn the_first_transport_that_works_carries_every_job_and_is_dropped_with_its_peer() {
@@ -94,6 +103,18 @@ async fn the_first_transport_that_works_carries_every_job_and_is_dropped_with_it
         sides.prefill[0].abort();
         sides.until(|fabric| fabric.open.load(SeqCst) == 0).await;
         assert_eq!(sides.run([job(1, 5)]).await.links, []);
+    }
+}
+
+#[tokio::test]
+async fn a_recurrent_state_goes_by_every_transport_even_if_no_page_need() {
+    for absent in [&[][..], &[Ipc], &[Ipc, Nccl]] {
+        let sides = Sides::of(Mock::hybrid, absent, None, LONG).await;
+        // Prompts of 1 to 6 tokens, in pages of two. The second time, all their full pages are there.
+        let jobs = || (1..=6).map(|length| Job { prompt: (0..length).collect(), ..job(1, 5) });
+        sides.run(jobs()).await;
+        let status = sides.run(jobs()).await;
+        assert_eq!((status.handoffs.done, status.handoffs.recomputes), (12, 0));
     }
 }
 

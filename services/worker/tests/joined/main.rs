@@ -7,6 +7,7 @@ mod groups;
 mod handoff;
 mod mock;
 mod rig;
+mod rules;
 
 use std::time::Duration;
 

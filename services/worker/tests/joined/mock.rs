@@ -66,6 +66,10 @@ impl Default for Mock {
 }
 
 impl Mock {
+    pub fn hybrid() -> Self {
+        Self { fake: Fake::new(LIMITS, 6, 2).hybrid(), ..Self::default() }
+    }
+
     fn suffers(&self, fault: Fault) -> bool {
         self.machine.fault == Some(fault) && self.rank + 1 == self.machine.ranks
     }
@@ -150,7 +154,10 @@ impl Engine for Mock {
     }
 
     fn reserve(&mut self, limits: &Limits) -> Result<()> {
-        assert!(self.workspace + u64::from(limits.pages) <= MEMORY);
+        let slots = u64::from(limits.rows + limits.snapshots);
+        assert!(
+            self.workspace + u64::from(limits.pages) + slots * self.profile().state_bytes <= MEMORY
+        );
         self.fake.reserve(limits)
     }
 
@@ -166,7 +173,8 @@ impl Engine for Mock {
         self.fake.warmup_shapes(limits)
     }
 
-    fn warm_up(&mut self, Shape { sequences, tokens }: Shape) -> Result<()> {
+    fn warm_up(&mut self, shape @ Shape { sequences, tokens }: Shape) -> Result<()> {
+        self.fake.warm_up(shape)?;
         self.peers.iter().try_for_each(|peers| self.meet(peers.as_ref(), [0, sequences, tokens]))
     }
 

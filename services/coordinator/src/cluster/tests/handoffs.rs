@@ -47,6 +47,10 @@ fn caches_that_differ_are_named_and_get_no_traffic() {
         (Cache { format: "fp8".into(), ..cache() }, "cache format"),
         (Cache { page_tokens: 4, ..cache() }, "tokens a page: 2 for prefill, 4 for generation"),
         (Cache { head_bytes: 9, ..cache() }, "bytes a head"),
+        (
+            Cache { state: Some(Cache { head_bytes: 9, ..cache() }.into()), ..cache() },
+            "head of state",
+        ),
     ] {
         let mut cluster = Cluster::sides(other);
         assert!(cluster.status().links[0].error.as_ref().unwrap().contains(field));
@@ -78,9 +82,10 @@ fn a_saturated_rank_is_asked_again_only_once_it_frees_a_row_and_in_order() {
 fn a_cancelled_target_is_released_only_when_its_pull_has_been_answered() {
     let mut cluster = Cluster::sides(cache());
     let (_, id) = cluster.place_of(job(0..4, None));
-    let offered = output::Kind::Offered(Offered { lease: 1, pages: vec![5, 6], whole: true });
+    let offered =
+        output::Kind::Offered(Offered { lease: 1, pages: vec![5, 6], whole: true, state: None });
     cluster.say(A, id, [Started(0), Token(Picked::default()), offered]);
-    cluster.say(B, id, [output::Kind::Adopted(Adopted { pages: vec![8, 9], present: 1 })]);
+    cluster.say(B, id, [output::Kind::Adopted(Adopted { pages: vec![8, 9], present: 1, row: 0 })]);
     let Some(Action::Order(B, order::Kind::Pull(pull))) = cluster.take_actions().pop() else {
         panic!("no pull")
     };

@@ -3,7 +3,7 @@
 use baton_model::Limits;
 use baton_proto::v1::cluster::Profile;
 
-use crate::{Planner, Settings};
+use crate::{Plan, Planner, Settings};
 
 const MIB: u64 = 1 << 20;
 const PREFERRED: Limits = Limits {
@@ -79,4 +79,44 @@ fn a_context_beyond_the_trained_one_is_refused() {
     let with = |context| Settings { max_context: Some(context), ..Settings::default() };
     assert_eq!(plan(2000, with(8192)).unwrap().context, 8192);
     assert!(plan(2000, with(8193)).unwrap_err().contains("8192 tokens"));
+}
+
+fn hybrid(memory: u64, state: u64, settings: &Settings) -> Result<Plan, String> {
+    let preferred = Some(Limits { pages: 1 << 20, ..PREFERRED }.into());
+    let profile = Profile { state_bytes: state * MIB, preferred, ..profile(memory) };
+    let planner = Planner::new(&[profile], settings)?;
+    planner.decide(&[planner
+        .candidates()
+        .map(|limits| u64::from(limits.step_tokens) * MIB / 4)
+        .collect()])
+}
+
+#[test]
+fn sequences_whose_states_want_twice_the_memory_are_lowered_with_the_reason() {
+    let many = Settings { max_sequences: Some(2048), ..Settings::default() };
+    let plan = hybrid(36 << 10, 36, &many).unwrap();
+    assert_eq!((plan.limits.rows, plan.limits.snapshots), (441, 63));
+    let said = &plan.lowered[0];
+    assert!(
+        said.contains("from 2048 to 441") && said.contains("state of 2048 would take 73728 MiB"),
+        "{said}"
+    );
+
+    let small_cache = Settings { cache_tokens: Some(16 << 10), ..many };
+    assert_eq!(hybrid(36 << 10, 36, &small_cache).unwrap().limits.rows, 859);
+    let roomy = hybrid(36 << 10, 36, &Settings::default()).unwrap();
+    assert_eq!((roomy.limits.rows, roomy.limits.snapshots, roomy.lowered), (64, 128, vec![]));
+}
+
+#[test]
+fn every_hybrid_plan_fits_its_memory() {
+    assert!(hybrid(37, 36, &Settings::default()).unwrap_err().contains("need 38 MiB"));
+    for memory in 38..3000 {
+        let plan = hybrid(memory, 36, &Settings::default()).unwrap();
+        assert!(
+            plan.workspace_bytes + plan.cache_bytes + plan.state_bytes <= memory * MIB,
+            "{plan:?}"
+        );
+        assert!((1..=plan.limits.pages).contains(&plan.limits.rows), "{plan:?}");
+    }
 }

@@ -1,0 +1,123 @@
+//! Follows a request's grammar on other threads than the device's.
+//!
+//! A mask is begun as soon as the token before it is read, and is wanted only when the next step's
+//! layers have been launched. A request sits steps out while its grammar is compiled, and after a
+//! slow mask it waits for each of the next few, so that its neighbours do not.
+
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::time::{Duration, Instant};
+
+use baton_grammar::{Grammars, Matcher, Next};
+use tokio::sync::Notify;
+
+use super::lock;
+
+/// A mask that takes longer would hold a step up.
+const SLOW: Duration = Duration::from_millis(8);
+/// Masks that no step is planned ahead of, after a slow one.
+const WARY_MASKS: u32 = 32;
+
+/// What a rank's followers share.
+pub struct Library {
+    folder: PathBuf,
+    vocab: usize,
+    /// Loaded for the first grammar.
+    grammars: OnceLock<Result<Grammars, String>>,
+    pub bell: Notify,
+}
+
+impl Library {
+    pub fn new(folder: &Path, vocab: usize) -> Self {
+        Self { folder: folder.into(), vocab, grammars: OnceLock::new(), bell: Notify::new() }
+    }
+
+    fn compile(&self, lark: &str) -> Result<Matcher, String> {
+        let grammars = self.grammars.get_or_init(|| Grammars::load(&self.folder, self.vocab));
+        grammars.as_ref()?.matcher(lark)
+    }
+}
+
+pub struct Follower {
+    library: Arc<Library>,
+    lark: Arc<str>,
+    /// Tokens that the matcher has yet to take. Never locked for long.
+    untaken: Mutex<Vec<u32>>,
+    progress: Mutex<Progress>,
+    /// The greatest length of the sequence after which a draw may be planned.
+    ready: AtomicU32,
+}
+
+struct Progress {
+    matcher: Option<Result<Matcher, String>>,
+    /// Of the sequence, as far as the matcher has taken it.
+    length: u32,
+    /// What may follow that.
+    next: Result<Next, String>,
+    wary: u32,
+}
+
+impl Follower {
+    /// For a sequence of `prompt` tokens and then `output`.
+    pub fn start(
+        library: &Arc<Library>,
+        lark: Arc<str>,
+        prompt: usize,
+        output: &[u32],
+    ) -> Arc<Self> {
+        let progress =
+            Progress { matcher: None, length: prompt as u32, next: Err(String::new()), wary: 0 };
+        let follower = Arc::new(Self {
+            library: library.clone(),
+            lark,
+            untaken: Mutex::new(output.into()),
+            progress: Mutex::new(progress),
+            ready: AtomicU32::new(0),
+        });
+        follower.wake();
+        follower
+    }
+
+    pub fn is_ready(&self, length: u32) -> bool {
+        length <= self.ready.load(Ordering::Acquire)
+    }
+
+    pub fn take(self: &Arc<Self>, token: u32) {
+        lock(&self.untaken).push(token);
+        self.wake();
+    }
+
+    /// Works it out on this thread if no other has begun to.
+    pub fn next(&self) -> Result<Next, String> {
+        self.catch_up().next.clone()
+    }
+
+    fn wake(self: &Arc<Self>) {
+        let follower = Arc::downgrade(self);
+        rayon::spawn(move || follower.upgrade().iter().for_each(|alive| drop(alive.catch_up())));
+    }
+
+    fn catch_up(&self) -> MutexGuard<'_, Progress> {
+        let mut progress = lock(&self.progress);
+        let tokens = std::mem::take(&mut *lock(&self.untaken));
+        let Progress { matcher, length, next, wary } = &mut *progress;
+        if matcher.is_some() && tokens.is_empty() {
+            return progress;
+        }
+        let first = matcher.is_none();
+        let matcher = matcher.get_or_insert_with(|| self.library.compile(&self.lark));
+        let began = Instant::now();
+        *length += tokens.len() as u32;
+        *next = matcher.as_mut().map_err(|cause| cause.clone()).and_then(|matcher| {
+            matcher.take(&tokens)?;
+            matcher.peek()
+        });
+        *wary = if !first && began.elapsed() > SLOW { WARY_MASKS } else { wary.saturating_sub(1) };
+        let ready = if *wary > 0 { *length } else { u32::MAX };
+        if self.ready.swap(ready, Ordering::Release) != u32::MAX {
+            self.library.bell.notify_one();
+        }
+        progress
+    }
+}
