@@ -54,7 +54,7 @@ impl Golden {
     pub fn check_prompts(&self, cluster: &Cluster) {
         for case in &self.cases {
             let prompt = generate_request(&case.request).prompt;
-            let request = TokenizeRequest { model: String::new(), prompt };
+            let request = TokenizeRequest { prompt, ..Default::default() };
             let got = cluster.runtime.block_on(cluster.inference().tokenize(request));
             let got = got.unwrap().into_inner();
             assert_eq!(got.text, case.prompt_text, "{}", case.name);

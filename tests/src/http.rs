@@ -59,17 +59,24 @@ pub fn ask(address: &str, body: &Value, stream: bool) -> Result<Reply, Refused> 
 
 /// Takes in a plain reply or one chunk, of either route.
 fn append(reply: &mut Reply, chunk: &Value) {
-    let count = |value: &Value| value.as_u64().unwrap() as u32;
     if let Some(usage) = chunk.get("usage") {
         reply.prompt_tokens = count(&usage["prompt_tokens"]);
         reply.completion_tokens = count(&usage["completion_tokens"]);
         reply.cached_tokens = count(&usage["prompt_tokens_details"]["cached_tokens"]);
     }
-    let Some(choice) = chunk["choices"].get(0) else { return };
-    assert_eq!(reply.finish, "", "a choice came after the finish reason");
-    reply.finish = choice["finish_reason"].as_str().unwrap_or_default().into();
-    let texts = [&choice["text"], &choice["message"]["content"], &choice["delta"]["content"]];
-    reply.text.extend(texts.into_iter().filter_map(Value::as_str));
+    for choice in items(&chunk["choices"]) {
+        append_choice(reply.open(count(&choice["index"]) as usize), choice);
+    }
+}
+
+fn append_choice(reply: &mut Reply, choice: &Value) {
+    let message = choice.get("message").unwrap_or(&choice["delta"]);
+    reply.finish = text(&choice["finish_reason"]).into();
+    reply.text.extend([text(&choice["text"]), text(&message["content"])]);
+    reply.reasoning.push_str(text(&message["reasoning"]));
+    for call in items(&message["tool_calls"]) {
+        reply.call(text(&call["function"]["name"]), text(&call["function"]["arguments"]));
+    }
     reply.ids.extend(items(&choice["token_ids"]).map(count));
 
     let logprobs = &choice["logprobs"];
@@ -81,6 +88,14 @@ fn append(reply: &mut Reply, chunk: &Value) {
     let scores =
         listed.chain(of_chat).map(|(own, best)| Score { logprob: float(own), best: float(best) });
     reply.scores.extend(scores);
+}
+
+fn count(number: &Value) -> u32 {
+    number.as_u64().unwrap() as u32
+}
+
+fn text(text: &Value) -> &str {
+    text.as_str().unwrap_or_default()
 }
 
 fn items(list: &Value) -> impl Iterator<Item = &Value> {

@@ -11,6 +11,7 @@ mod http;
 mod hub;
 mod metrics;
 mod process;
+mod puppet;
 mod request;
 
 use std::time::{Duration, Instant};
@@ -23,6 +24,7 @@ pub use grpc::generate_request;
 pub use hub::Hub;
 pub use metrics::Metrics;
 pub use process::{Ended, Process, Signal, baton, is_running, signal};
+pub use puppet::Puppet;
 pub use request::{Refused, Reply, Score, Via, random_ids, with};
 use tempfile::TempDir;
 

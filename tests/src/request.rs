@@ -19,17 +19,23 @@ impl Via {
     pub const ALL: [Self; 3] = [Self::Grpc, Self::Http, Self::HttpStream];
 }
 
-/// A whole reply, with its stream joined.
+/// A whole reply, with its stream joined: its first choice, the others, and its usage.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Reply {
     /// With `echo`, the prompt comes first.
     pub text: String,
+    /// What came before the text of a chat.
+    pub reasoning: String,
+    /// The name and the arguments of each call to a tool.
+    pub calls: Vec<[String; 2]>,
     /// The generated tokens.
     pub ids: Vec<u32>,
     /// With `echo`, those of the prompt after its first token come first.
     pub scores: Vec<Score>,
-    /// `stop` or `length`.
+    /// `stop`, `length` or `tool_calls`.
     pub finish: String,
+    /// The choices after the first, which have no usage.
+    pub others: Vec<Self>,
     /// From the usage.
     pub prompt_tokens: u32,
     /// From the usage.
@@ -57,6 +63,25 @@ pub struct Refused {
 }
 
 impl Reply {
+    /// Every choice, in order.
+    pub fn choices(&self) -> impl Iterator<Item = &Self> {
+        [self].into_iter().chain(&self.others)
+    }
+
+    /// The choice to which a chunk adds, which must not have finished.
+    pub(crate) fn open(&mut self, index: usize) -> &mut Self {
+        self.others.resize(self.others.len().max(index), Self::default());
+        let choice = if index == 0 { self } else { &mut self.others[index - 1] };
+        assert_eq!(choice.finish, "", "a choice went on after its finish reason");
+        choice
+    }
+
+    /// Takes in a piece of a call, of which only the first has a name.
+    pub(crate) fn call(&mut self, name: &str, arguments: &str) {
+        self.calls.extend((!name.is_empty()).then(|| [name.into(), String::new()]));
+        self.calls.last_mut().unwrap()[1].push_str(arguments);
+    }
+
     /// Checks that two sets of runs agree to the last bit, in all but what came from the cache.
     #[track_caller]
     pub fn assert_same(got: &[Self], alone: &[Self], what: &str) {

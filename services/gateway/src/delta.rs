@@ -1,20 +1,28 @@
-//! A reply as both protocols see it: a series of deltas, which join to make the whole.
+//! A reply as both protocols see it: a series of deltas, which join to make each whole choice.
 
 use baton_coordinator::Timing;
+use serde::Serialize;
 
-/// What a reply has gained.
+use crate::turn::Said;
+
+/// What one choice has gained.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Delta {
-    /// The text and scores are the prompt's. All such deltas come first.
-    pub echoed: bool,
+    /// The choice's place in the reply.
+    pub index: u32,
+    /// The prompt's text, if the request asked. It and its scores come before all else.
+    pub echo: String,
+    pub prompt_scores: Vec<Score>,
     /// Whole characters. They may trail the ids.
-    pub text: String,
+    pub said: Said,
     /// Generated tokens.
     pub ids: Vec<u32>,
-    /// One for each token, if the request asked.
+    /// One for each of those, if the request asked.
     pub scores: Vec<Score>,
-    /// Set on the last delta only.
+    /// Set on the choice's last delta only.
     pub finish: Option<Finish>,
+    /// Likewise, if one of the request's own stops ended it.
+    pub stop: Option<Stop>,
     /// The counts so far.
     pub usage: Usage,
     /// Set on the last delta only.
@@ -29,18 +37,28 @@ pub struct Score {
     pub logprob: Option<f32>,
     /// Best first.
     pub top: Vec<(u32, f32)>,
-    /// Characters of the reply's text before this token's.
+    /// Characters of the choice's text before this token's.
     pub offset: usize,
 }
 
-/// Why a reply ended.
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// Why a choice ended.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Finish {
     Stop,
     Length,
+    ToolCalls,
 }
 
-/// A request's token counts.
+/// A stop that a request named.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(untagged)]
+pub enum Stop {
+    Text(String),
+    Token(u32),
+}
+
+/// Counts of tokens.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Usage {
     pub prompt: u32,
@@ -50,14 +68,15 @@ pub struct Usage {
 }
 
 impl Delta {
-    /// Adds the delta that follows this one.
+    /// Adds the delta that follows this one in its choice.
     pub fn append(&mut self, next: Self) {
-        self.text.push_str(&next.text);
+        self.echo.push_str(&next.echo);
+        self.prompt_scores.extend(next.prompt_scores);
+        self.said.append(next.said);
         self.ids.extend(next.ids);
         self.scores.extend(next.scores);
-        self.finish = next.finish;
-        self.usage = next.usage;
-        self.timing = next.timing;
+        (self.index, self.finish, self.stop) = (next.index, next.finish, next.stop);
+        (self.usage, self.timing) = (next.usage, next.timing);
     }
 }
 

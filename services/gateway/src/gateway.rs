@@ -1,22 +1,23 @@
 //! The one path of every request: validate it away from the streams, submit it, stream its reply.
 
 use std::num::NonZero;
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
 use std::time::Instant;
 
-use baton_coordinator::{Events, Handle};
-use futures::{Stream, StreamExt};
+use baton_coordinator::{Handle, Job};
+use futures::future::try_join_all;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::MAX_REQUEST_BYTES;
-use crate::delta::Delta;
 use crate::error::{Error, Result};
+use crate::generation::{Choice, Generation};
 use crate::metrics::{Meter, Requests};
 use crate::model::Model;
-use crate::request::Valid;
+use crate::request::{Tokenized, Valid};
 use crate::transcript::Transcript;
+
+/// From one choice's seed to the next's. Large, so that requests with nearby seeds share no draws.
+const SEED_STRIDE: u64 = 0xd1b5_4a32_d192_ed03;
 
 /// Work on up to this many bytes takes a fraction of a millisecond, less than is worth a thread.
 const INLINE_BYTES: usize = 16 << 10;
@@ -74,6 +75,14 @@ impl Gateway {
         if bytes <= INLINE_BYTES {
             return work(&self.model);
         }
+        self.compute_aside(bytes, work).await
+    }
+
+    async fn compute_aside<T: Send + 'static>(
+        &self,
+        bytes: usize,
+        work: impl FnOnce(&Model) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
         let permit = self.heavy_work.admit(bytes).await;
         let (model, span) = (self.model.clone(), tracing::Span::current());
         let task = tokio::task::spawn_blocking(move || {
@@ -83,47 +92,51 @@ impl Gateway {
         task.await.map_err(|_| Error::Internal("the request could not be processed".into()))?
     }
 
-    /// Queues a request, or says why the cluster will not take it.
-    pub async fn generate(&self, request: Valid, arrived: Instant) -> Result<Generation> {
-        let (job, transcript) = Transcript::begin(self.model.clone(), request);
-        let (prompt_tokens, span) = (job.prompt.len(), job.span.clone());
-        let events = self.cluster.submit(job).await;
-        let events = events.inspect_err(|why| self.metrics.refused(why, &span))?;
-        let meter = Meter::new(self.metrics.clone(), arrived, prompt_tokens, span);
-        Ok(Generation { events: Some(events), transcript, meter })
+    /// Queues every choice of a request, or none, and then says why.
+    pub async fn generate(&self, mut request: Valid, arrived: Instant) -> Result<Generation> {
+        if let Some(grammar) = request.job.rules.grammar.clone() {
+            let field = request.grammar_field;
+            // However short it is, it may be slow to compile.
+            self.compute_aside(0, move |model| model.check_grammar(field, &grammar)).await?;
+        }
+        let prompts = std::mem::take(&mut request.prompts);
+        let prompt_tokens = prompts.iter().map(|prompt| prompt.ids.len() as u32).sum();
+        let firsts = (0..).step_by(request.n as usize);
+        let start = |(prompt, first)| self.choices(&request, prompt, first, arrived);
+        let choices = try_join_all(prompts.into_iter().zip(firsts).map(start)).await?;
+        Ok(Generation::new(choices.into_iter().flatten().collect(), request.n, prompt_tokens))
     }
-}
 
-/// A reply's deltas. The last item has a finish or is an error. Dropping it cancels the job.
-pub struct Generation {
-    /// None once the reply has ended, which frees a job that a stop string cut short.
-    events: Option<Events>,
-    transcript: Transcript,
-    meter: Meter,
-}
-
-impl Stream for Generation {
-    type Item = Result<Delta>;
-
-    /// Joins the events that are waiting, and never waits for more.
-    fn poll_next(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let Self { events, transcript, meter } = self.get_mut();
-        while let Some(source) = events
-            && let Poll::Ready(Some(event)) = source.poll_next_unpin(context)
-        {
-            meter.see(&event);
-            transcript.apply(event);
-            if transcript.ended() {
-                let timing = source.timing();
-                transcript.time(timing);
-                meter.end(transcript.finish(), timing);
-                *events = None;
-            }
+    /// Queues the choices of one prompt. The others wait for the first to put it in the prefix cache.
+    async fn choices(
+        &self,
+        request: &Valid,
+        Tokenized { ids, text }: Tokenized,
+        first: u32,
+        arrived: Instant,
+    ) -> Result<Vec<Choice>> {
+        let seed = request.seed.unwrap_or_else(|| fastrand::u64(..));
+        let room = |context: u32| context.saturating_sub(ids.len() as u32).max(1);
+        let by_default = || Some(self.model.max_tokens?.min(self.context().map_or(1, room)));
+        let max_tokens = request.job.max_tokens.or_else(by_default);
+        let submit = async |choice: u32| {
+            let mut job = Job { prompt: ids.clone(), max_tokens, ..request.job.clone() };
+            job.sampling.seed = seed.wrapping_add(SEED_STRIDE.wrapping_mul(choice.into()));
+            let (model, style) = (self.model.clone(), request.style.clone());
+            let transcript = Transcript::new(model, style, &job, text.as_deref());
+            let (index, span) = (first + choice, job.span.clone());
+            let events = self.cluster.submit(job).await;
+            let events = Some(events.inspect_err(|why| self.metrics.refused(why, &span))?);
+            let span = if index == 0 { span } else { tracing::Span::none() };
+            let meter = Meter::new(self.metrics.clone(), arrived, ids.len(), span);
+            Ok::<_, Error>(Choice { index, events, transcript, meter })
+        };
+        let mut choices = vec![submit(0).await?];
+        if request.n > 1 {
+            choices[0].prefilled().await;
+            choices.extend(try_join_all((1..request.n).map(&submit)).await?);
         }
-        match transcript.take() {
-            None if events.is_some() => Poll::Pending,
-            item => Poll::Ready(item),
-        }
+        Ok(choices)
     }
 }
 

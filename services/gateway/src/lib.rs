@@ -1,12 +1,15 @@
 //! The public side of a cluster: `baton.v1.Inference` over gRPC, and OpenAI's routes over HTTP.
 //!
-//! Both protocols parse into one raw `Request`, which `request` validates into a job in tokens. The
-//! coordinator's events come back through `transcript` as one stream of deltas, which each protocol
-//! writes in its own shape. Load a [`Model`], then [`serve`] it.
+//! Both protocols parse into one raw `Request`, which `request` validates into jobs in tokens, one
+//! for each choice. The coordinator's events come back through `transcript` and `turn` as one stream
+//! of deltas, which each protocol writes in its own shape.
+//! Load a [`Model`], then [`serve`] it.
 
+mod constraint;
 mod delta;
 mod error;
 mod gateway;
+mod generation;
 mod grpc;
 mod http;
 mod listen;
@@ -18,6 +21,7 @@ mod tests;
 mod text;
 mod trace;
 mod transcript;
+mod turn;
 
 pub use error::StartError;
 pub use listen::*;

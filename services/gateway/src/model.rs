@@ -1,9 +1,12 @@
 //! What the gateway knows of the served model: its name, its text and its publisher's defaults.
 
 use std::io::ErrorKind;
+use std::num::NonZero;
 use std::path::Path;
+use std::sync::LazyLock;
 
-use baton_model::{Config, Sampling, read_json};
+use baton_grammar::Grammars;
+use baton_model::{Config, read_json};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -18,18 +21,16 @@ const UNAPPLIED: &[(&str, &str)] = &[
     ("begin_suppress_tokens", "[]"),
     ("epsilon_cutoff", "0"),
     ("eta_cutoff", "0"),
-    ("frequency_penalty", "0"),
     ("min_length", "0"),
     ("min_new_tokens", "0"),
-    ("min_p", "0"),
     ("no_repeat_ngram_size", "0"),
     ("num_beams", "1"),
-    ("presence_penalty", "0"),
-    ("repetition_penalty", "1"),
     ("sequence_bias", "[]"),
     ("suppress_tokens", "[]"),
     ("typical_p", "1"),
 ];
+
+type Lazy<T> = LazyLock<T, Box<dyn FnOnce() -> T + Send>>;
 
 /// A checkpoint without its weights.
 pub struct Model {
@@ -39,8 +40,11 @@ pub struct Model {
     pub(crate) tokenizer: Tokenizer,
     pub(crate) template: Option<Template>,
     pub(crate) eos: Vec<u32>,
-    /// For requests that set none. Its seed is not used.
-    pub(crate) sampling: Sampling,
+    /// Loaded by the first request that needs them, which blocks for up to a second.
+    pub(crate) grammars: Lazy<Result<Grammars, String>>,
+    /// For requests that set none, as is `max_tokens`.
+    pub(crate) defaults: Draw,
+    pub(crate) max_tokens: Option<u32>,
 }
 
 impl Model {
@@ -51,10 +55,12 @@ impl Model {
         let path = folder.join("tokenizer.json");
         let json = read_text(&path).map_err(|error| StartError::file(&path, error))?;
         let tokenizer = Tokenizer::parse(&json).map_err(|error| StartError::file(&path, error))?;
+        let owned = folder.to_owned();
+        let grammars = Lazy::new(Box::new(move || Grammars::load(&owned, vocab as usize)));
         let settings = optional_json(&folder.join("tokenizer_config.json"))?;
         let template = template(folder, &settings)?;
 
-        let (generation, sampling) = defaults(folder)?;
+        let (generation, defaults, max_tokens) = defaults(folder)?;
         let mut eos = listed_eos(&generation);
         if eos.is_empty() {
             eos = listed_eos(&optional_json(&folder.join("config.json"))?);
@@ -63,7 +69,16 @@ impl Model {
         eos.retain(|&id| id < vocab);
         eos.sort_unstable();
         eos.dedup();
-        Ok(Self { name: name.into(), vocab, tokenizer, template, eos, sampling })
+        Ok(Self {
+            name: name.into(),
+            vocab,
+            tokenizer,
+            template,
+            eos,
+            grammars,
+            defaults,
+            max_tokens,
+        })
     }
 
     /// Refuses generation defaults that [`Self::load`] would, and needs no other file.
@@ -78,17 +93,48 @@ impl Model {
         }
         Err(Error::UnknownModel { asked: asked.into(), served: self.name.clone() })
     }
+
+    /// Refuses `field` if it has an id that the model does not.
+    pub(crate) fn check_ids<'a>(
+        &self,
+        field: &str,
+        ids: impl IntoIterator<Item = &'a u32>,
+    ) -> Result<()> {
+        let Some(id) = ids.into_iter().find(|&&id| id >= self.vocab) else { return Ok(()) };
+        let cause = format!("the id {id} is outside the vocabulary of {} tokens", self.vocab);
+        Err(Error::invalid(field, cause))
+    }
+
+    /// Compiles a grammar as a worker will. Blocks.
+    pub(crate) fn check_grammar(&self, field: &str, lark: &str) -> Result<()> {
+        let grammars = self.grammars.as_ref().map_err(|cause| Error::invalid(field, cause))?;
+        grammars.check(lark).map_err(|cause| Error::invalid(field, cause))
+    }
+
+    pub(crate) fn template(&self) -> Result<&Template> {
+        let cause = "the model has no chat template; send a plain prompt instead";
+        self.template.as_ref().ok_or_else(|| Error::invalid("messages", cause))
+    }
+
+    /// The text of the ids in `field`, special tokens included.
+    pub(crate) fn detokenize(&self, field: &str, ids: &[u32]) -> Result<String> {
+        self.check_ids(field, ids)?;
+        self.tokenizer.decode(ids).map_err(|error| Error::invalid(field, error))
+    }
 }
 
-fn defaults(folder: &Path) -> Result<(Value, Sampling), StartError> {
+/// `generation_config.json`, with the settings and the length that it gives.
+fn defaults(folder: &Path) -> Result<(Value, Draw, Option<u32>), StartError> {
     let path = folder.join("generation_config.json");
     let generation = optional_json(&path)?;
-    let sampling = sampling(&generation).map_err(|error| StartError::file(&path, error))?;
-    Ok((generation, sampling))
+    let draw = draw(&generation).map_err(|error| StartError::file(&path, error))?;
+    let length = Option::<NonZero<u32>>::deserialize(&generation["max_new_tokens"])
+        .map_err(|error| StartError::file(&path, format!("max_new_tokens: {error}")))?;
+    Ok((generation, draw, length.map(NonZero::get)))
 }
 
-/// The defaults that `generation_config.json` gives, or why they cannot be honoured.
-fn sampling(generation: &Value) -> Result<Sampling, Box<dyn std::error::Error>> {
+/// The publisher's settings, or why they cannot be honoured.
+fn draw(generation: &Value) -> Result<Draw, Box<dyn std::error::Error>> {
     for (key, neutral) in UNAPPLIED {
         let value = &generation[key];
         if !is_neutral(value, neutral) {
@@ -99,11 +145,13 @@ fn sampling(generation: &Value) -> Result<Sampling, Box<dyn std::error::Error>> 
             .into());
         }
     }
-    let mut draw = Option::<Draw>::deserialize(generation)?.unwrap_or_default();
+    let draw: Option<Draw> = serde_path_to_error::deserialize(generation)?;
+    let mut draw = draw.unwrap_or_default();
     if generation["do_sample"] == false {
         draw.temperature = Some(0.0);
     }
-    Ok(draw.over(Sampling { temperature: 1.0, ..Sampling::GREEDY })?)
+    draw.over(Draw::default())?;
+    Ok(draw)
 }
 
 /// Without the byte order mark that an editor may have added.

@@ -69,6 +69,13 @@ impl Inference for Baton {
         Err(Status::unimplemented("a benchmark has no need of it"))
     }
 
+    async fn detokenize(
+        &self,
+        _: Request<v1::DetokenizeRequest>,
+    ) -> Answer<v1::DetokenizeResponse> {
+        Err(Status::unimplemented("a benchmark has no need of it"))
+    }
+
     async fn get_model(&self, _: Request<v1::GetModelRequest>) -> Answer<v1::GetModelResponse> {
         Ok(Response::new(v1::GetModelResponse { vocab_size: 50, ..Default::default() }))
     }

@@ -1,59 +1,13 @@
-//! Between the messages of `baton.v1` and the gateway's own types.
+//! From the gateway's deltas and errors to the messages and statuses of `baton.v1`.
 
 use baton_proto::v1;
-use baton_proto::v1::prompt::Kind;
-use serde_json::{Map, Value};
+use baton_proto::v1::generate_response::StopReason;
 use tonic::{Code, Status};
 
-use crate::delta::{Delta, Finish, Score, milliseconds};
-use crate::error::{Error, Result};
-use crate::request::{Draw, Prompt, Request};
-use crate::text::{Conversation, Tokenizer};
-
-pub fn request(request: v1::GenerateRequest) -> Result<Request> {
-    let v1::GenerateRequest { temperature, top_k, top_p, .. } = request;
-    Ok(Request {
-        model: request.model,
-        prompt: prompt(request.prompt)?,
-        max_tokens: request.max_tokens,
-        draw: Draw { temperature, top_k: top_k.map(i64::from), top_p },
-        seed: request.seed,
-        stop: request.stop,
-        stop_token_ids: request.stop_token_ids,
-        ignore_eos: request.ignore_eos,
-        logprobs: request.logprobs,
-        echo: request.echo,
-    })
-}
-
-pub fn prompt(prompt: Option<v1::Prompt>) -> Result<Prompt> {
-    match prompt.and_then(|prompt| prompt.kind) {
-        Some(Kind::Text(text)) => Ok(Prompt::Text(text)),
-        Some(Kind::TokenIds(tokens)) => Ok(Prompt::Ids(tokens.ids)),
-        Some(Kind::Chat(chat)) => Ok(Prompt::Chat(Conversation {
-            messages: chat.messages.into_iter().map(message).collect::<Result<_>>()?,
-            tools: objects("tools_json", &chat.tools_json)?,
-        })),
-        None => Err(Error::invalid("prompt", "is required")),
-    }
-}
-
-fn message(message: v1::ChatMessage) -> Result<Map<String, Value>> {
-    let calls = objects("tool_calls_json", &message.tool_calls_json)?;
-    let fields = [
-        ("role", Some(message.role.into())),
-        ("content", Some(message.content.into())),
-        ("name", message.name.map(Value::from)),
-        ("tool_calls", (!calls.is_empty()).then(|| calls.into())),
-        ("tool_call_id", message.tool_call_id.map(Value::from)),
-    ];
-    Ok(fields.into_iter().filter_map(|(key, value)| Some((key.into(), value?))).collect())
-}
-
-fn objects(field: &str, json: &str) -> Result<Vec<Map<String, Value>>> {
-    serde_json::from_str(if json.is_empty() { "[]" } else { json })
-        .map_err(|error| Error::invalid(field, format!("must be a JSON array of objects: {error}")))
-}
+use crate::delta::{Delta, Finish, Score, Stop, milliseconds};
+use crate::error::Error;
+use crate::text::Tokenizer;
+use crate::turn::Call;
 
 pub fn response(delta: Delta, tokenizer: &Tokenizer) -> v1::GenerateResponse {
     let entry = |id, logprob| v1::Logprob { id, piece: tokenizer.bytes(id).to_vec(), logprob };
@@ -61,22 +15,31 @@ pub fn response(delta: Delta, tokenizer: &Tokenizer) -> v1::GenerateResponse {
         token: Some(entry(score.id, score.logprob)),
         top: score.top.iter().map(|&(id, logprob)| entry(id, Some(logprob))).collect(),
     };
-    let logprobs = delta.scores.iter().map(scored).collect();
-    if delta.echoed {
-        let (prompt_text, prompt_logprobs) = (delta.text, logprobs);
-        return v1::GenerateResponse { prompt_text, prompt_logprobs, ..Default::default() };
-    }
+    let call = |Call { index, id, name, arguments }| {
+        let (id, name) = (id.unwrap_or_default(), name.unwrap_or_default());
+        v1::ToolCall { index, id, name, arguments }
+    };
     let finish_reason = match delta.finish {
         None => v1::FinishReason::Unspecified,
         Some(Finish::Stop) => v1::FinishReason::Stop,
         Some(Finish::Length) => v1::FinishReason::Length,
+        Some(Finish::ToolCalls) => v1::FinishReason::ToolCalls,
     };
     v1::GenerateResponse {
-        text: delta.text,
+        index: delta.index,
+        prompt_text: delta.echo,
+        prompt_logprobs: delta.prompt_scores.iter().map(scored).collect(),
+        reasoning: delta.said.reasoning,
+        text: delta.said.text,
+        tool_calls: delta.said.calls.into_iter().map(call).collect(),
         token_ids: delta.ids,
-        logprobs,
+        logprobs: delta.scores.iter().map(scored).collect(),
         finish_reason: finish_reason.into(),
-        usage: delta.finish.map(|_| v1::Usage {
+        stop_reason: delta.stop.map(|stop| match stop {
+            Stop::Text(text) => StopReason::StopString(text),
+            Stop::Token(id) => StopReason::StopTokenId(id),
+        }),
+        usage: delta.timing.map(|_| v1::Usage {
             prompt_tokens: delta.usage.prompt,
             completion_tokens: delta.usage.completion,
             cached_tokens: delta.usage.cached,
@@ -85,7 +48,6 @@ pub fn response(delta: Delta, tokenizer: &Tokenizer) -> v1::GenerateResponse {
             let [queue_ms, prefill_ms, transfer_ms, retry_ms] = milliseconds(timing);
             v1::Timing { queue_ms, prefill_ms, transfer_ms, retry_ms, retries: timing.retries }
         }),
-        ..Default::default()
     }
 }
 

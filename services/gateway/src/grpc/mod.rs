@@ -2,6 +2,7 @@
 
 pub mod convert;
 pub mod deadline;
+pub mod request;
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -35,7 +36,7 @@ impl Inference for Service {
         let span = crate::trace::request("grpc", call.metadata().as_ref());
         let request = call.into_inner();
         let bytes = request.encoded_len();
-        let validated = self.0.compute(bytes, |model| convert::request(request)?.validate(model));
+        let validated = self.0.compute(bytes, |model| request::generate(request)?.validate(model));
         let mut request = validated.instrument(span).await?;
         request.job.has_deadline = deadline.is_some();
         let model = self.0.model.clone();
@@ -54,10 +55,24 @@ impl Inference for Service {
         let request = call.into_inner();
         self.0.model.check_name(&request.model)?;
         let bytes = request.encoded_len();
-        let prompt =
-            self.0.compute(bytes, |model| convert::prompt(request.prompt)?.tokenize(model)).await?;
+        let prompt = self.0.compute(bytes, move |model| {
+            let prompt = request::prompt(request.prompt.unwrap_or_default())?;
+            prompt.tokenize(model, request.add_special_tokens)
+        });
+        let prompt = prompt.await?;
         let text = prompt.text.unwrap_or_default();
         Ok(Response::new(v1::TokenizeResponse { token_ids: prompt.ids, text }))
+    }
+
+    async fn detokenize(
+        &self,
+        call: Request<v1::DetokenizeRequest>,
+    ) -> Result<Response<v1::DetokenizeResponse>, Status> {
+        let request = call.into_inner();
+        self.0.model.check_name(&request.model)?;
+        let bytes = request.encoded_len();
+        let text = self.0.compute(bytes, move |of| of.detokenize("token_ids", &request.token_ids));
+        Ok(Response::new(v1::DetokenizeResponse { text: text.await? }))
     }
 
     async fn get_model(

@@ -1,12 +1,12 @@
-//! Log-probabilities in OpenAI's two shapes: parallel lists for a completion, and a list of objects
-//! for a chat.
+//! Log-probabilities in OpenAI's two shapes, parallel lists for a completion and a list of objects
+//! for a chat, and in vLLM's for a prompt.
 
 use std::borrow::Cow;
 
 use serde::{Serialize, Serializer};
 
-use super::body::Route;
-use crate::delta::Score;
+use super::body::{Form, Route};
+use crate::delta::{Delta, Score};
 use crate::text::Tokenizer;
 
 /// What OpenAI gives an impossible token, as JSON has no infinity.
@@ -19,7 +19,7 @@ pub enum Logprobs<'a> {
     Completion {
         tokens: Vec<Cow<'a, str>>,
         token_logprobs: Vec<Option<f32>>,
-        top_logprobs: Vec<Option<ByLabel<'a>>>,
+        top_logprobs: Vec<Option<Object<Cow<'a, str>, f32>>>,
         text_offset: Vec<usize>,
     },
     Chat {
@@ -27,8 +27,11 @@ pub enum Logprobs<'a> {
     },
 }
 
-/// An object from tokens' labels to their scores, best first.
-pub struct ByLabel<'a>(Vec<(Cow<'a, str>, f32)>);
+/// For each token of a prompt but the first, an object from ids to their scores.
+pub type PromptLogprobs<'a> = Vec<Option<Object<u32, Ranked<'a>>>>;
+
+/// The alternatives to a token, best first, and the token itself.
+pub struct Object<K, V>(Vec<(K, V)>);
 
 /// A token of a chat, or an alternative to one.
 #[derive(Serialize)]
@@ -40,18 +43,34 @@ pub struct Entry<'a> {
     top_logprobs: Option<Vec<Entry<'a>>>,
 }
 
+#[derive(Serialize)]
+pub struct Ranked<'a> {
+    logprob: f32,
+    /// From 1. Unknown for a token that is not among the alternatives.
+    rank: Option<usize>,
+    decoded_token: Cow<'a, str>,
+}
+
 impl<'a> Logprobs<'a> {
-    pub fn new(route: Route, scores: &[Score], tokenizer: &'a Tokenizer) -> Self {
-        match route {
-            Route::Completions => Self::Completion {
-                tokens: scores.iter().map(|score| tokenizer.label(score.id)).collect(),
-                token_logprobs: scores.iter().map(|s| s.logprob.map(|p| p.max(FLOOR))).collect(),
-                top_logprobs: scores.iter().map(|score| ByLabel::new(score, tokenizer)).collect(),
-                text_offset: scores.iter().map(|score| score.offset).collect(),
-            },
+    pub fn new(form: Form, delta: &Delta, tokenizer: &'a Tokenizer) -> Self {
+        let label = |id| match form.tokens_as_ids {
+            true => format!("token_id:{id}").into(),
+            false => tokenizer.label(id),
+        };
+        let scores = || delta.prompt_scores.iter().filter(|_| form.echo).chain(&delta.scores);
+        match form.route {
+            Route::Completions => {
+                let by_label = |score| Object::new(score, |id, logprob, _| (label(id), logprob));
+                Self::Completion {
+                    tokens: scores().map(|score| label(score.id)).collect(),
+                    token_logprobs: scores().map(|s| s.logprob.map(|p| p.max(FLOOR))).collect(),
+                    top_logprobs: scores().map(by_label).collect(),
+                    text_offset: scores().map(|score| score.offset).collect(),
+                }
+            }
             Route::Chat => {
                 let entry = |&(id, logprob): &(u32, f32)| Entry {
-                    token: tokenizer.label(id),
+                    token: label(id),
                     logprob: logprob.max(FLOOR),
                     bytes: tokenizer.bytes(id),
                     top_logprobs: None,
@@ -60,28 +79,35 @@ impl<'a> Logprobs<'a> {
                     top_logprobs: Some(score.top.iter().map(entry).collect()),
                     ..entry(&(score.id, score.logprob.unwrap_or(FLOOR)))
                 };
-                Self::Chat { content: scores.iter().map(with_top).collect() }
+                Self::Chat { content: scores().map(with_top).collect() }
             }
         }
     }
 }
 
-impl<'a> ByLabel<'a> {
-    /// The alternatives and the token itself. Where two share a label, the likelier has it.
-    fn new(score: &Score, tokenizer: &'a Tokenizer) -> Option<Self> {
-        let mut entries = Vec::with_capacity(score.top.len() + 1);
-        for &(id, logprob) in score.top.iter().chain([&(score.id, score.logprob?)]) {
-            let label = tokenizer.label(id);
-            if entries.iter().all(|(taken, _)| *taken != label) {
-                entries.push((label, logprob.max(FLOOR)));
+pub fn of_prompt<'a>(delta: &Delta, tokenizer: &'a Tokenizer) -> PromptLogprobs<'a> {
+    let by_id =
+        |id, logprob, rank| (id, Ranked { logprob, rank, decoded_token: tokenizer.label(id) });
+    delta.prompt_scores.iter().map(|score| Object::new(score, by_id)).collect()
+}
+
+impl<K: PartialEq, V> Object<K, V> {
+    /// `entry` takes an id, its score and its rank. Where two share a key, the likelier has it.
+    fn new(score: &Score, entry: impl Fn(u32, f32, Option<usize>) -> (K, V)) -> Option<Self> {
+        let ranked = score.top.iter().copied().zip((1..).map(Some));
+        let mut entries: Vec<(K, V)> = Vec::with_capacity(score.top.len() + 1);
+        for ((id, logprob), rank) in ranked.chain([((score.id, score.logprob?), None)]) {
+            let (key, value) = entry(id, logprob.max(FLOOR), rank);
+            if entries.iter().all(|(taken, _)| *taken != key) {
+                entries.push((key, value));
             }
         }
         Some(Self(entries))
     }
 }
 
-impl Serialize for ByLabel<'_> {
+impl<K: Serialize, V: Serialize> Serialize for Object<K, V> {
     fn serialize<S: Serializer>(&self, writer: S) -> Result<S::Ok, S::Error> {
-        writer.collect_map(self.0.iter().map(|(label, logprob)| (label, logprob)))
+        writer.collect_map(self.0.iter().map(|(key, value)| (key, value)))
     }
 }

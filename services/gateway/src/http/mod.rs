@@ -2,10 +2,14 @@
 //! has its own status. A client that hangs up drops its handler, which cancels the job.
 
 pub mod body;
+mod chat;
 mod error;
 mod logprobs;
 mod prompt;
 mod reply;
+mod shapes;
+mod structured;
+mod tokenize;
 mod unsupported;
 
 use std::convert::Infallible;
@@ -26,6 +30,7 @@ use tracing::Instrument;
 
 use self::body::Route;
 use self::reply::Writer;
+use self::shapes::Counts;
 use crate::MAX_REQUEST_BYTES;
 use crate::delta::Delta;
 use crate::error::{Error, Result};
@@ -42,6 +47,8 @@ pub fn routes(gateway: Arc<Gateway>) -> Router {
     Router::new()
         .route("/v1/completions", post(|gateway, call| traced(gateway, Route::Completions, call)))
         .route("/v1/chat/completions", post(|gateway, call| traced(gateway, Route::Chat, call)))
+        .route("/tokenize", post(tokenize))
+        .route("/detokenize", post(detokenize))
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(model))
         .route("/v1/cluster", get(cluster))
@@ -69,21 +76,41 @@ async fn complete(State(gateway): Shared, route: Route, body: Body) -> Result<Re
         Ok((request.validate(model)?, form))
     });
     let (request, form) = validated.await?;
-    let mut generation = gateway.generate(request, arrived).await?;
-    let mut writer = Writer::new(gateway.model.clone(), form);
+    let mut writer = Writer::new(gateway.model.clone(), form, &request);
+    let generation = gateway.generate(request, arrived).await?;
     if form.stream {
         let events = generation.filter_map(move |item| ready(writer.events(&item)));
         let headers =
             [(header::CONTENT_TYPE, "text/event-stream"), (header::CACHE_CONTROL, "no-cache")];
         return Ok((headers, Body::from_stream(events.map(Ok::<_, Infallible>))).into_response());
     }
-    let mut whole = Delta::default();
-    while let Some(delta) = generation.try_next().await? {
-        whole.append(delta);
-    }
-    let scores: usize = whole.scores.iter().map(|score| 1 + score.top.len()).sum();
-    let json = gateway.compute(scores * SCORE_BYTES, move |_| Ok(writer.whole(&whole))).await?;
-    Ok(([(header::CONTENT_TYPE, "application/json")], json).into_response())
+    let (choices, usage, timing) = generation.join().await?;
+    let bytes = choices.iter().map(written_bytes).sum();
+    let write = move |_: &_| Ok(writer.whole(&choices, Counts::new(usage, timing)));
+    gateway.compute(bytes, write).await.map(json_reply)
+}
+
+/// About what a whole choice comes to.
+fn written_bytes(choice: &Delta) -> usize {
+    let scores = choice.prompt_scores.iter().chain(&choice.scores);
+    let scores: usize = scores.map(|score| 1 + score.top.len()).sum();
+    choice.echo.len() + choice.ids.len() + scores * SCORE_BYTES
+}
+
+fn json_reply(json: Vec<u8>) -> Response {
+    ([(header::CONTENT_TYPE, "application/json")], json).into_response()
+}
+
+async fn tokenize(State(gateway): Shared, body: Body) -> Result<Response> {
+    let (json, context) = (read(body).await?, gateway.context());
+    let reply = gateway.compute(json.len(), move |model| tokenize::tokenize(model, &json, context));
+    reply.await.map(json_reply)
+}
+
+async fn detokenize(State(gateway): Shared, body: Body) -> Result<Response> {
+    let json = read(body).await?;
+    let reply = gateway.compute(json.len(), move |model| tokenize::detokenize(model, &json));
+    reply.await.map(json_reply)
 }
 
 /// Refuses a body as soon as its declared length, or what has come of it, passes the limit.

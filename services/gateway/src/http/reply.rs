@@ -1,5 +1,4 @@
-//! Replies in OpenAI's shapes. A chunk of a stream and a whole reply are both one [`Delta`], written
-//! straight to bytes.
+//! Writes deltas straight to bytes: each as a chunk of a stream, or whole choices as a plain reply.
 
 use std::sync::Arc;
 
@@ -7,167 +6,145 @@ use serde::Serialize;
 
 use super::body::{Form, Route};
 use super::error;
-use super::logprobs::Logprobs;
-use crate::delta::{Delta, Finish, milliseconds};
-use crate::error::Error;
+use super::logprobs::{self, Logprobs};
+use super::shapes::{Choice, Counts, Head, Message, OfPrompt, Reply, ToolCall};
+use crate::delta::{Delta, Finish};
+use crate::error::Result;
 use crate::model::Model;
+use crate::request::{Tokenized, Valid};
+use crate::turn::Said;
 
 /// Writes the reply to one request.
 pub struct Writer {
     model: Arc<Model>,
     form: Form,
-    id: String,
-    created: i64,
-    /// Whether a chunk has named the assistant's role.
-    begun: bool,
-}
-
-#[derive(Serialize)]
-struct Reply<'a> {
-    id: &'a str,
-    object: &'static str,
-    created: i64,
-    model: &'a str,
-    choices: &'a [Choice<'a>],
-    #[serde(skip_serializing_if = "Option::is_none")]
-    usage: Option<Counts>,
-}
-
-#[derive(Serialize)]
-struct Choice<'a> {
-    index: u32,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    text: Option<&'a str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    message: Option<Message<'a>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    delta: Option<Message<'a>>,
-    logprobs: Option<Logprobs<'a>>,
-    finish_reason: Option<&'static str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    token_ids: Option<&'a [u32]>,
-}
-
-#[derive(Clone, Copy, Serialize)]
-struct Message<'a> {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    role: Option<&'static str>,
-    content: &'a str,
-}
-
-#[derive(Serialize)]
-struct Counts {
-    prompt_tokens: u32,
-    completion_tokens: u32,
-    total_tokens: u32,
-    prompt_tokens_details: PromptDetails,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    timing: Option<Timing>,
-}
-
-#[derive(Serialize)]
-struct Timing {
-    queue_ms: f64,
-    prefill_ms: f64,
-    transfer_ms: f64,
-    retry_ms: f64,
-    retries: u32,
-}
-
-#[derive(Serialize)]
-struct PromptDetails {
-    cached_tokens: u32,
-}
-
-impl From<&Delta> for Counts {
-    fn from(Delta { usage, timing, .. }: &Delta) -> Self {
-        Self {
-            prompt_tokens: usage.prompt,
-            completion_tokens: usage.completion,
-            total_tokens: usage.prompt + usage.completion,
-            prompt_tokens_details: PromptDetails { cached_tokens: usage.cached },
-            timing: timing.map(|timing| {
-                let [queue_ms, prefill_ms, transfer_ms, retry_ms] = milliseconds(timing);
-                Timing { queue_ms, prefill_ms, transfer_ms, retry_ms, retries: timing.retries }
-            }),
-        }
-    }
+    /// The JSON of the fields that never change, without its closing brace.
+    head: Vec<u8>,
+    /// Choices for each prompt.
+    n: usize,
+    /// For each prompt, its ids if they are to be sent.
+    prompt_ids: Vec<Option<Vec<u32>>>,
+    /// For each choice, whether it has had a chunk.
+    begun: Vec<bool>,
 }
 
 impl Writer {
-    pub fn new(model: Arc<Model>, form: Form) -> Self {
-        let kind = if form.route == Route::Chat { "chatcmpl" } else { "cmpl" };
+    pub fn new(model: Arc<Model>, form: Form, request: &Valid) -> Self {
+        let (kind, object) = match form.route {
+            Route::Completions => ("cmpl", "text_completion"),
+            Route::Chat if form.stream => ("chatcmpl", "chat.completion.chunk"),
+            Route::Chat => ("chatcmpl", "chat.completion"),
+        };
         let id = format!("{kind}-{:032x}", fastrand::u128(..));
-        Self { model, form, id, created: jiff::Timestamp::now().as_second(), begun: false }
+        let created = jiff::Timestamp::now().as_second();
+        let mut head = to_json(&Head { id, object, created, model: &model.name });
+        head.pop();
+        // A stream's first token does not wait behind ids that the client itself sent.
+        let ids = |Tokenized { ids, text }: &Tokenized| {
+            (form.token_ids && (text.is_some() || !form.stream)).then(|| ids.clone())
+        };
+        let (n, prompt_ids) = (request.n as usize, request.prompts.iter().map(ids).collect());
+        Self { model, form, head, n, prompt_ids, begun: vec![false; n * request.prompts.len()] }
     }
 
     /// The body of a reply that is not streamed.
-    pub fn whole(&self, delta: &Delta) -> Vec<u8> {
-        let mut out = Vec::new();
-        write_json(&mut out, &self.reply(&[self.choice(delta)], Some(delta)));
+    pub fn whole(&self, choices: &[Delta], usage: Counts) -> Vec<u8> {
+        let (mut out, prompt) = (Vec::new(), self.of_prompt(Route::Chat, &choices[0]));
+        let choices: Vec<_> = choices.iter().map(|delta| self.choice(delta)).collect();
+        self.write(&mut out, Reply { choices: &choices, usage: Some(usage), prompt });
         out
     }
 
     /// The events for the next item of a stream. None if the client would learn nothing from them.
-    pub fn events(&mut self, item: &Result<Delta, Error>) -> Option<Vec<u8>> {
-        let mut out = Vec::with_capacity(384);
+    pub fn events(&mut self, item: &Result<Delta>) -> Option<Vec<u8>> {
+        let mut out = Vec::with_capacity(self.head.len() + 256);
+        out.extend_from_slice(b"data: ");
         match item {
             Ok(delta) => {
-                let wanted = self.form.token_ids || self.form.logprobs || self.form.running_usage;
-                if delta.text.is_empty() && delta.finish.is_none() && !wanted {
+                let Form { token_ids, logprobs, running_usage, final_usage, .. } = self.form;
+                let silent = delta.said.is_empty() && delta.echo.is_empty();
+                if silent && delta.finish.is_none() && !(token_ids || logprobs || running_usage) {
                     return None;
                 }
-                let usage = self.form.running_usage.then_some(delta);
-                write_event(&mut out, &self.reply(&[self.choice(delta)], usage));
-                self.begun = true;
-                if delta.finish.is_none() {
+                let usage = || Counts::new(delta.usage, delta.timing);
+                let (choices, prompt) = (&[self.choice(delta)], self.of_prompt(Route::Chat, delta));
+                self.write(&mut out, Reply { choices, usage: running_usage.then(usage), prompt });
+                self.begun[delta.index as usize] = true;
+                if delta.timing.is_none() {
+                    out.extend_from_slice(b"\n\n");
                     return Some(out);
                 }
-                if self.form.final_usage {
-                    write_event(&mut out, &self.reply(&[], Some(delta)));
+                if final_usage {
+                    out.extend_from_slice(b"\n\ndata: ");
+                    self.write(
+                        &mut out,
+                        Reply { choices: &[], usage: Some(usage()), prompt: None },
+                    );
                 }
             }
-            Err(failure) => write_event(&mut out, &error::describe(failure).1),
+            Err(failure) => out.extend(to_json(&error::describe(failure).1)),
         }
-        out.extend_from_slice(b"data: [DONE]\n\n");
+        out.extend_from_slice(b"\n\ndata: [DONE]\n\n");
         Some(out)
     }
 
-    fn reply<'a>(&'a self, choices: &'a [Choice], usage: Option<&Delta>) -> Reply<'a> {
-        let object = match self.form.route {
-            Route::Completions => "text_completion",
-            Route::Chat if self.form.stream => "chat.completion.chunk",
-            Route::Chat => "chat.completion",
-        };
-        let (id, model, usage) = (&self.id, &self.model.name, usage.map(Counts::from));
-        Reply { id, object, created: self.created, model, choices, usage }
+    /// One object of the head's fields and then the reply's, whose opening brace becomes a comma.
+    fn write(&self, out: &mut Vec<u8>, reply: Reply) {
+        out.extend_from_slice(&self.head);
+        let brace = out.len();
+        write_json(out, &reply);
+        out[brace] = b',';
     }
 
     fn choice<'a>(&'a self, delta: &'a Delta) -> Choice<'a> {
         let Form { route, stream, logprobs, token_ids, .. } = self.form;
-        let role = (!self.begun).then_some("assistant");
-        let message = (route == Route::Chat).then_some(Message { role, content: &delta.text });
+        let text = || match &*delta.echo {
+            "" => (&delta.said.text).into(),
+            echo => [echo, &delta.said.text].concat().into(),
+        };
         Choice {
-            index: 0,
-            text: (route == Route::Completions).then_some(&delta.text),
-            message: message.filter(|_| !stream),
-            delta: message.filter(|_| stream),
-            logprobs: logprobs.then(|| Logprobs::new(route, &delta.scores, &self.model.tokenizer)),
-            finish_reason: delta.finish.map(|finish| match finish {
-                Finish::Stop => "stop",
-                Finish::Length => "length",
-            }),
+            index: delta.index,
+            text: (route == Route::Completions).then(text),
+            message: (route == Route::Chat && !stream).then(|| self.message(delta)),
+            delta: (route == Route::Chat && stream).then(|| self.message(delta)),
+            logprobs: logprobs.then(|| Logprobs::new(self.form, delta, &self.model.tokenizer)),
+            finish_reason: delta.finish,
+            stop_reason: delta.finish.map(|_| &delta.stop),
             token_ids: token_ids.then_some(&delta.ids),
+            prompt: self.of_prompt(Route::Completions, delta),
         }
+    }
+
+    fn message<'a>(&self, delta: &'a Delta) -> Message<'a> {
+        let Said { reasoning, text, calls } = &delta.said;
+        let calling = !calls.is_empty() || delta.finish == Some(Finish::ToolCalls);
+        let reasoning = if self.form.reasoning { reasoning } else { "" };
+        Message {
+            role: (!self.begun[delta.index as usize]).then_some("assistant"),
+            content: Some(&**text).filter(|text| !(text.is_empty() && calling)),
+            reasoning,
+            reasoning_content: reasoning,
+            tool_calls: calls.iter().map(|call| ToolCall::new(call, self.form.stream)).collect(),
+        }
+    }
+
+    /// What the start of a choice says of its prompt, if this is the place for it on `route`.
+    fn of_prompt(&self, route: Route, delta: &Delta) -> Option<OfPrompt<'_>> {
+        let index = delta.index as usize;
+        let scores = || logprobs::of_prompt(delta, &self.model.tokenizer);
+        (self.form.route == route && !self.begun[index]).then(|| OfPrompt {
+            prompt_token_ids: self.prompt_ids[index / self.n].as_deref(),
+            prompt_logprobs: self.form.prompt_logprobs.then(scores),
+        })
     }
 }
 
-fn write_json(out: &mut Vec<u8>, value: &impl Serialize) {
-    serde_json::to_writer(out, value).expect("every key of a reply is a string");
+pub fn to_json(value: &impl Serialize) -> Vec<u8> {
+    let mut out = Vec::new();
+    write_json(&mut out, value);
+    out
 }
 
-fn write_event(out: &mut Vec<u8>, value: &impl Serialize) {
-    out.extend_from_slice(b"data: ");
-    write_json(out, value);
-    out.extend_from_slice(b"\n\n");
+fn write_json(out: &mut Vec<u8>, value: &impl Serialize) {
+    serde_json::to_writer(out, value).expect("every key of a reply is a string or a number");
 }

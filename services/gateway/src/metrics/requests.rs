@@ -139,7 +139,7 @@ impl Meter {
         self.all.queue.observe(timing.queue.as_secs_f64());
         self.all.prefill.observe(timing.prefill.as_secs_f64());
         self.count(match finish {
-            Finish::Stop => "stop",
+            Finish::Stop | Finish::ToolCalls => "stop",
             Finish::Length => "length",
         });
     }

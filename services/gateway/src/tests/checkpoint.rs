@@ -15,6 +15,7 @@ pub const EOS: u32 = 257;
 pub const END: u32 = 258;
 /// Added to the tokenizer, but not special.
 pub const THINK: u32 = 259;
+const CALL: u32 = 260;
 
 /// The files of a folder, by name. A string is written as it is, and null not at all.
 pub fn files() -> Value {
@@ -44,10 +45,11 @@ fn tokenizer() -> Value {
     let vocab: Map<_, _> =
         letters.zip(0..).map(|(letter, id)| (letter.into(), json!(id))).collect();
     let added =
-        [(BOS, "<s>"), (EOS, "</s>"), (END, "<end>"), (THINK, "<think>")].map(|(id, text)| {
-            json!({ "id": id, "content": text, "special": id != THINK, "single_word": false,
+        [(BOS, "<s>"), (EOS, "</s>"), (END, "<end>"), (THINK, "<think>"), (CALL, "<|tool_call|>")]
+            .map(|(id, text)| {
+                json!({ "id": id, "content": text, "special": id != THINK, "single_word": false,
                 "lstrip": false, "rstrip": false, "normalized": false })
-        });
+            });
     let byte_level = json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": true });
     let part = |kind: &str, id: &str| json!({ kind: { "id": id, "type_id": 0 } });
     json!({
@@ -74,7 +76,8 @@ pub fn load(files: &Value) -> Result<Model, StartError> {
         let text = content.as_str().map_or_else(|| content.to_string(), String::from);
         std::fs::write(folder.path().join(name), text).unwrap();
     }
-    Model::load(folder.path(), NAME)
+    // The grammars are read before the folder goes.
+    Model::load(folder.path(), NAME).inspect(|model| assert!(model.grammars.is_ok()))
 }
 
 pub fn model() -> Model {
@@ -83,6 +86,19 @@ pub fn model() -> Model {
 
 pub fn ids(text: &str) -> Vec<u32> {
     text.bytes().map(u32::from).collect()
+}
+
+pub fn merged(mut body: Value, fields: Value) -> Value {
+    body.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+    body
+}
+
+pub fn completion(fields: Value) -> Value {
+    merged(json!({ "prompt": "hi" }), fields)
+}
+
+pub fn chat(fields: Value) -> Value {
+    merged(json!({ "messages": [{ "role": "u", "content": "hi" }] }), fields)
 }
 
 /// The route that takes `body`.

@@ -70,14 +70,18 @@ fn tools_and_their_history_render_as_over_http() {
         content: message["content"].as_str().map(String::from),
         tool_calls_json: message.get("tool_calls").map(Value::to_string).unwrap_or_default(),
         tool_call_id: message["tool_call_id"].as_str().map(String::from),
-        name: None,
+        ..Default::default()
     };
     let messages = body["messages"].as_array().unwrap().iter().map(message).collect();
-    let chat = Kind::Chat(v1::Chat { messages, tools_json: body["tools"].to_string() });
+    let chat = Kind::Chat(v1::Chat {
+        messages,
+        tools_json: body["tools"].to_string(),
+        ..Default::default()
+    });
     let mut files = files();
     files["chat_template.jinja"] = include_str!("fixtures/tools.jinja").into();
-    let prompt = crate::grpc::convert::prompt(Some(v1::Prompt { kind: Some(chat) })).unwrap();
-    let text = prompt.tokenize(&load(&files).unwrap()).unwrap().text;
+    let prompt = crate::grpc::request::prompt(v1::Prompt { kind: Some(chat) }).unwrap();
+    let text = prompt.tokenize(&load(&files).unwrap(), None).unwrap().text;
     assert_eq!(text.unwrap(), include_str!("fixtures/tools.txt"));
 }
 
@@ -115,6 +119,21 @@ async fn a_deadline_drops_a_stream_that_nobody_reads() {
 }
 
 #[tokio::test]
+async fn a_prompt_of_over_4_mib_reaches_the_worker_and_its_quiet_call_survives_pings() {
+    let rig = Rig::start().await;
+    let mut worker = rig.join_with(1, 1 << 22).await;
+    let endpoint = Endpoint::from_shared(format!("http://{}", rig.grpc)).unwrap();
+    let pinging = endpoint.http2_keep_alive_interval(Duration::from_millis(5));
+    let mut client = InferenceClient::new(pinging.connect().await.unwrap());
+    // Each takes two bytes.
+    let prompt = vec![200; (2 << 20) + 1];
+    let replies = client.generate(of_ids(prompt.clone())).await.unwrap().into_inner();
+    tokio::time::sleep(Duration::from_millis(200)).await;
+    assert!(worker.answer(&ids("a")).await.prompt == prompt);
+    assert_eq!(replies.try_collect::<Vec<_>>().await.unwrap()[0].text, "a");
+}
+
+#[tokio::test]
 async fn each_refusal_and_failure_has_its_code() {
     let rig = Rig::start().await;
     let mut client = client(&rig).await;
@@ -124,6 +143,10 @@ async fn each_refusal_and_failure_has_its_code() {
         (GenerateRequest::default(), Code::InvalidArgument),
         (of_ids(vec![VOCAB]), Code::InvalidArgument),
         (GenerateRequest { temperature: Some(f32::NAN), ..of_ids(vec![1]) }, Code::InvalidArgument),
+        (
+            GenerateRequest { logit_bias: [(1, f32::NAN)].into(), ..of_ids(vec![1]) },
+            Code::InvalidArgument,
+        ),
         (GenerateRequest { max_tokens: Some(u32::MAX), ..of_ids(vec![1]) }, Code::InvalidArgument),
         (GenerateRequest { model: "m".repeat(5 << 20), ..of_ids(vec![1]) }, Code::NotFound),
         (
@@ -153,8 +176,11 @@ async fn tokenize_and_get_model_describe_the_checkpoint() {
     let rig = Rig::start().await;
     let mut client = client(&rig).await;
     let prompt = Some(v1::Prompt { kind: Some(Kind::Text("a".into())) });
-    let tokenized = client.tokenize(v1::TokenizeRequest { model: NAME.into(), prompt }).await;
-    assert_eq!(tokenized.unwrap().into_inner().token_ids, [BOS, 97]);
+    let tokenized = client.tokenize(v1::TokenizeRequest { prompt, ..Default::default() }).await;
+    let token_ids = tokenized.unwrap().into_inner().token_ids;
+    assert_eq!(token_ids, [BOS, 97]);
+    let text = client.detokenize(v1::DetokenizeRequest { model: NAME.into(), token_ids }).await;
+    assert_eq!(text.unwrap().into_inner().text, "<s>a");
     let _worker = rig.join().await;
     let described = v1::GetModelResponse {
         name: NAME.into(),

@@ -11,7 +11,7 @@ use super::rig::{CONTEXT, Rig};
 use crate::MAX_REQUEST_BYTES;
 use crate::http::body::Route;
 
-struct Call(BufReader<TcpStream>);
+pub struct Call(BufReader<TcpStream>);
 
 impl Call {
     async fn raw(rig: &Rig, request: &str) -> Self {
@@ -24,12 +24,17 @@ impl Call {
         Self::raw(rig, &format!("GET {path} HTTP/1.0\r\n\r\n")).await.whole().await
     }
 
-    async fn post(rig: &Rig, body: Value) -> Self {
-        let path = if route(&body) == Route::Chat { "chat/completions" } else { "completions" };
+    pub async fn post(rig: &Rig, body: Value) -> Self {
+        let path =
+            if route(&body) == Route::Chat { "v1/chat/completions" } else { "v1/completions" };
+        Self::post_to(rig, path, body).await
+    }
+
+    async fn post_to(rig: &Rig, path: &str, body: Value) -> Self {
         let body = body.to_string();
         Self::raw(
             rig,
-            &format!("POST /v1/{path} HTTP/1.0\r\ncontent-length: {}\r\n\r\n{body}", body.len()),
+            &format!("POST /{path} HTTP/1.0\r\ncontent-length: {}\r\n\r\n{body}", body.len()),
         )
         .await
     }
@@ -40,20 +45,20 @@ impl Call {
         line
     }
 
-    async fn status(&mut self) -> u16 {
+    pub async fn status(&mut self) -> u16 {
         let status = self.line().await[9..12].parse().unwrap();
         while self.line().await != "\r\n" {}
         status
     }
 
-    async fn whole(mut self) -> (u16, Value) {
+    pub async fn whole(mut self) -> (u16, Value) {
         let (status, mut body) = (self.status().await, Vec::new());
         self.0.read_to_end(&mut body).await.unwrap();
         (status, serde_json::from_slice(&body).unwrap())
     }
 
     /// None for `[DONE]`.
-    async fn event(&mut self) -> Option<Value> {
+    pub async fn event(&mut self) -> Option<Value> {
         let (line, blank) = (self.line().await, self.line().await);
         assert_eq!(blank, "\n");
         (line != "data: [DONE]\n").then(|| serde_json::from_str(&line["data: ".len()..]).unwrap())
@@ -83,7 +88,8 @@ async fn a_completion_echoes_and_scores_in_parallel_lists() {
         "top_logprobs": [null, { "!": -0.5, "b": -2.0 }, { "!": -0.5 }],
         "text_offset": [0, 1, 2],
     });
-    let choice = json!({ "index": 0, "text": "ab!", "logprobs": logprobs, "finish_reason": "length", "token_ids": [33] });
+    let choice = json!({ "index": 0, "text": "ab!", "logprobs": logprobs, "finish_reason": "length",
+                         "stop_reason": null, "token_ids": [33], "prompt_token_ids": [97, 98] });
     assert_eq!(
         (status, &reply["choices"], &reply["usage"]),
         (200, &json!([choice]), &usage(2, 1, &reply))
@@ -105,6 +111,7 @@ async fn a_chat_has_a_message_and_scores_as_objects() {
         "message": { "role": "assistant", "content": "a" },
         "logprobs": { "content": [{ "token": "a", "logprob": -2.0, "bytes": [97], "top_logprobs": top }] },
         "finish_reason": "length",
+        "stop_reason": null,
     });
     assert_eq!(
         (&reply["object"], &reply["choices"]),
@@ -128,7 +135,8 @@ async fn a_stream_sends_ids_before_their_text_and_a_stop_string_frees_the_job() 
     ] {
         worker.generate(&job, &[id]);
         let chunk = call.event().await.unwrap();
-        let choice = json!({ "index": 0, "delta": delta, "logprobs": null, "finish_reason": finish, "token_ids": [id] });
+        let mut choice = json!({ "index": 0, "delta": delta, "logprobs": null, "finish_reason": finish, "token_ids": [id] });
+        finish.inspect(|_| choice["stop_reason"] = ".".into());
         assert_eq!(
             (&chunk["object"], &chunk["choices"]),
             (&json!("chat.completion.chunk"), &json!([choice]))
@@ -170,6 +178,8 @@ async fn a_refused_stream_gets_its_own_status_and_the_next_request_runs() {
     let mut worker = rig.join().await;
     for (mut body, status, code, cause) in [
         (json!({ "prompt": [VOCAB] }), 400, "invalid_value", "300"),
+        (json!({ "prompt": "a", "guided_regex": "(" }), 400, "invalid_value", "guided_regex"),
+        (json!({ "prompt": "a", "guided_json": { "not": {} } }), 400, "invalid_value", "not"),
         (json!({ "prompt": [] }), 400, "invalid_value", "empty"),
         (json!({ "prompt": "a".repeat(50_000) }), 400, "context_length_exceeded", "4096"),
         (json!({ "prompt": "a", "model": "other" }), 404, "model_not_found", NAME),
@@ -193,6 +203,23 @@ async fn a_body_declared_too_large_is_refused_before_it_is_sent() {
         MAX_REQUEST_BYTES + 1
     );
     assert_eq!(Call::raw(&rig, &head).await.status().await, 413);
+}
+
+#[tokio::test]
+async fn text_and_chats_are_tokenized_and_ids_detokenized() {
+    let rig = Rig::start().await;
+    let _worker = rig.join().await;
+    let ask = async |path, body| Call::post_to(&rig, path, body).await.whole().await;
+    let tokens = json!({ "count": 2, "max_model_len": CONTEXT, "tokens": [BOS, 32], "token_strs": ["<s>", "Ġ"] });
+    assert_eq!(
+        ask("tokenize", json!({ "prompt": " ", "return_token_strs": true })).await.1,
+        tokens
+    );
+    let tokens = &ask("tokenize", chat(json!({}))).await.1["tokens"];
+    assert_eq!(ask("detokenize", json!({ "tokens": tokens })).await.1["prompt"], "<s>u:hi;");
+    assert_eq!(ask("detokenize", json!({ "tokens": [VOCAB - 1, 0xc3] })).await.0, 200);
+    assert_eq!(ask("detokenize", json!({ "tokens": [VOCAB] })).await.0, 400);
+    assert_eq!(ask("tokenize", json!({ "prompt": "a", "model": "other" })).await.0, 404);
 }
 
 #[tokio::test]

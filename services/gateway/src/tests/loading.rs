@@ -3,6 +3,8 @@
 use serde_json::{Value, json};
 
 use super::checkpoint::*;
+use super::http::Call;
+use super::rig::Rig;
 use crate::text::Tokenizer;
 
 #[test]
@@ -10,8 +12,8 @@ fn saved_truncation_and_padding_do_not_change_a_count() {
     let model = model();
     for length in [3, 3000] {
         let prompt =
-            validate(&model, &json!({ "prompt": "a".repeat(length - 1) })).unwrap().job.prompt;
-        assert_eq!(prompt.len(), length);
+            validate(&model, &json!({ "prompt": "a".repeat(length - 1) })).unwrap().prompts;
+        assert_eq!(prompt[0].ids.len(), length);
     }
 }
 
@@ -53,7 +55,8 @@ fn without_a_generation_config_the_model_config_and_tokenizer_give_the_eos() {
     files["generation_config.json"] = Value::Null;
     let model = load(&files).unwrap();
     assert_eq!(model.eos, [10, EOS]);
-    assert_eq!((model.sampling.temperature, model.sampling.top_k), (1.0, 0));
+    let sampling = validate(&model, &completion(json!({}))).unwrap().job.sampling;
+    assert_eq!((sampling.temperature, sampling.top_k), (1.0, 0));
 }
 
 #[test]
@@ -79,18 +82,35 @@ fn a_default_that_cannot_be_applied_is_refused_unless_it_does_nothing() {
         files["generation_config.json"] = generation;
         load(&files)
     };
-    for (key, value) in [
-        ("repetition_penalty", json!(1.05)),
-        ("min_p", json!(0.1)),
-        ("suppress_tokens", json!([7])),
-    ] {
+    for (key, value) in
+        [("num_beams", json!(4)), ("typical_p", json!(0.1)), ("suppress_tokens", json!([7]))]
+    {
         let message = with(json!({ key: value })).err().unwrap().to_string();
         assert!(
             message.contains(&format!("generation_config.json: `{key}` is {value}")),
             "{message}"
         );
     }
-    with(json!({ "repetition_penalty": 1.0, "min_p": null, "suppress_tokens": [] })).unwrap();
+    with(json!({ "num_beams": 1.0, "typical_p": null, "suppress_tokens": [] })).unwrap();
+}
+
+#[tokio::test]
+async fn the_publishers_penalty_and_length_serve_a_chat_that_sets_neither_as_far_as_it_fits() {
+    let mut files = files();
+    files["generation_config.json"] =
+        json!({ "repetition_penalty": 1.5, "min_p": 0.25, "max_new_tokens": 50 });
+    let model = load(&files).unwrap();
+    let job = validate(&model, &chat(json!({}))).unwrap().job;
+    assert_eq!((job.rules.repetition_penalty, job.sampling.min_p), (1.5, 0.25));
+
+    let rig = Rig::serving(model).await;
+    let mut worker = rig.join_with(1, 64).await;
+    for (content, length) in [(0, 50), (30, 30)] {
+        let body = json!({ "messages": [{ "role": "u", "content": "a".repeat(content) }] });
+        let call = Call::post(&rig, body).await;
+        assert_eq!(worker.answer(&[]).await.max_tokens, length);
+        assert_eq!(call.whole().await.0, 200);
+    }
 }
 
 #[test]

@@ -2,10 +2,13 @@
 //! of a real coordinator, whose one worker says what each test tells it to.
 
 mod checkpoint;
+mod choices;
+mod constraints;
 mod grpc;
 mod http;
 mod loading;
 mod rig;
 mod templates;
 mod transcripts;
+mod turns;
 mod validation;

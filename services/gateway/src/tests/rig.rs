@@ -4,17 +4,13 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use baton_coordinator::{Coordinator, Settings};
-use baton_proto::v1::cluster::coordinator_client::CoordinatorClient;
-use baton_proto::v1::cluster::{
-    self, Ending, Order, Report, Submit, answer, order, output, report,
-};
+use baton_proto::v1::cluster::{self, Ending, Submit, order, output};
+use baton_tests::Puppet;
 use tokio::net::TcpListener;
-use tokio::sync::mpsc;
 use tokio::task::JoinSet;
-use tokio_stream::wrappers::UnboundedReceiverStream;
-use tonic::Streaming;
 
 use super::checkpoint;
+use crate::Model;
 
 pub const CONTEXT: u32 = 4096;
 
@@ -26,11 +22,7 @@ pub struct Rig {
     _gateway: JoinSet<Result<(), crate::StartError>>,
 }
 
-/// Runs one request at a time, and sends no heartbeat.
-pub struct Worker {
-    reports: mpsc::UnboundedSender<Report>,
-    orders: Streaming<Order>,
-}
+pub struct Worker(Puppet);
 
 async fn listen() -> (SocketAddr, TcpListener) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
@@ -40,79 +32,39 @@ async fn listen() -> (SocketAddr, TcpListener) {
 impl Rig {
     /// Not ready until a worker joins.
     pub async fn start() -> Self {
+        Self::serving(checkpoint::model()).await
+    }
+
+    pub async fn serving(model: Model) -> Self {
         let (internal, http, grpc) = (listen().await, listen().await, listen().await);
         let settings = Settings { queue: 1, worker_timeout: Duration::MAX, ..Settings::default() };
         let coordinator = Coordinator::start(settings, internal.1).unwrap();
         let mut gateway = JoinSet::new();
-        gateway.spawn(crate::serve(checkpoint::model(), coordinator.handle(), http.1, grpc.1));
+        gateway.spawn(crate::serve(model, coordinator.handle(), http.1, grpc.1));
         Self { http: http.0, grpc: grpc.0, internal: internal.0, coordinator, _gateway: gateway }
     }
 
+    /// Adds a worker that runs one request at a time.
     pub async fn join(&self) -> Worker {
-        let (reports, outbox) = mpsc::unbounded_channel();
-        let hello = cluster::Hello {
-            protocol: baton_proto::CLUSTER_PROTOCOL,
-            role: "both".into(),
-            ..Default::default()
-        };
-        reports.send(Report { kind: Some(report::Kind::Hello(hello)) }).unwrap();
-        let mut client =
-            CoordinatorClient::connect(format!("http://{}", self.internal)).await.unwrap();
-        let orders = client.join(UnboundedReceiverStream::new(outbox)).await.unwrap().into_inner();
-        let mut worker = Worker { reports, orders };
-        let limits = cluster::Limits {
-            rows: 1,
-            pages: CONTEXT,
-            context: CONTEXT,
-            step_tokens: 64,
-            step_reads: 64,
-            snapshots: 0,
-        };
-        loop {
-            let answer = match worker.order().await {
-                order::Kind::LoadModel(_) => answer::Kind::Loaded(String::new()),
-                order::Kind::Describe(_) => answer::Kind::Profile(cluster::Profile {
-                    page_tokens: 16,
-                    page_bytes: 1,
-                    memory: 1 << 20,
-                    preferred: Some(limits),
-                    ..Default::default()
-                }),
-                order::Kind::Measure(measure) => answer::Kind::Measured(cluster::Measured {
-                    workspace_bytes: vec![0; measure.candidates.len()],
-                }),
-                order::Kind::Reserve(_) => answer::Kind::Reserved(cluster::Reserved::default()),
-                order::Kind::Tune(_) => answer::Kind::Tactics(Vec::new()),
-                order::Kind::Serve(_) => break,
-                _ => answer::Kind::Done(cluster::Nothing {}),
-            };
-            worker.report(report::Kind::Answer(cluster::Answer { kind: Some(answer) }));
-        }
+        self.join_with(1, CONTEXT).await
+    }
+
+    pub async fn join_with(&self, rows: u32, context: u32) -> Worker {
+        let puppet = Puppet::join(&self.internal.to_string(), 0, rows, context).await;
         self.coordinator.handle().serving().wait_for(Option::is_some).await.unwrap();
-        worker
+        Worker(puppet)
     }
 }
 
 impl Worker {
-    fn report(&self, kind: report::Kind) {
-        self.reports.send(Report { kind: Some(kind) }).unwrap();
-    }
-
     fn step(&self, request: u64, outputs: impl IntoIterator<Item = output::Kind>) {
         let outputs = outputs.into_iter().map(|kind| cluster::Output { request, kind: Some(kind) });
-        self.report(report::Kind::Stepped(cluster::Stepped {
-            outputs: outputs.collect(),
-            ..Default::default()
-        }));
-    }
-
-    async fn order(&mut self) -> order::Kind {
-        self.orders.message().await.unwrap().unwrap().kind.unwrap()
+        self.0.step(outputs.collect());
     }
 
     /// Starts the next request, with one token cached, and scores its prompt if it asks.
     pub async fn accept(&mut self) -> Submit {
-        let order::Kind::Submit(job) = self.order().await else { panic!("expected a request") };
+        let order::Kind::Submit(job) = self.0.order().await else { panic!("expected a request") };
         let scored = job.prompt[1..].iter().filter(|_| job.prompt_logprobs.is_some());
         let scores = scored.map(|&token| output::Kind::Score(picked(token, job.prompt_logprobs)));
         self.step(job.id, [output::Kind::Started(1)].into_iter().chain(scores));
@@ -129,9 +81,13 @@ impl Worker {
     /// Answers the next request with `tokens`, up to its length limit.
     pub async fn answer(&mut self, tokens: &[u32]) -> Submit {
         let job = self.accept().await;
-        self.generate(&job, tokens);
-        self.step(job.id, [output::Kind::Ended(Ending::Length.into())]);
+        self.finish(&job, tokens);
         job
+    }
+
+    pub fn finish(&self, job: &Submit, tokens: &[u32]) {
+        self.generate(job, tokens);
+        self.step(job.id, [output::Kind::Ended(Ending::Length.into())]);
     }
 
     pub fn fail(&self, job: &Submit) {
@@ -139,7 +95,7 @@ impl Worker {
     }
 
     pub async fn expect_cancel(&mut self, job: &Submit) {
-        assert_eq!(self.order().await, order::Kind::Cancel(job.id));
+        assert_eq!(self.0.order().await, order::Kind::Cancel(job.id));
         self.step(job.id, [output::Kind::Ended(Ending::Cancelled.into())]);
     }
 }

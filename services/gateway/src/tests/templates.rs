@@ -11,7 +11,7 @@ const TOOLS_TEMPLATE: &str = include_str!("fixtures/tools.jinja");
 
 fn render(files: &Value, body: &str) -> Result<String> {
     let (request, _) = parse(Route::Chat, body.as_bytes())?;
-    Ok(request.prompt.tokenize(&load(files).unwrap())?.text.unwrap())
+    Ok(request.prompts[0].tokenize(&load(files).unwrap(), None)?.text.unwrap())
 }
 
 fn with_file(template: &str) -> Value {
@@ -30,6 +30,40 @@ fn tools_null_content_and_tool_history_render_as_in_transformers() {
 fn a_template_that_cannot_take_null_content_gets_it_empty() {
     let body = r#"{"messages": [{"role": "assistant", "content": null, "tool_calls": null}]}"#;
     assert_eq!(render(&files(), body).unwrap(), "<s>assistant:;");
+}
+
+#[test]
+fn a_template_that_joins_arguments_to_text_gets_them_as_they_were_sent() {
+    let files = with_file(
+        "{{ messages[0].content }}{{ '(' + messages[0].tool_calls[0].function.arguments }}",
+    );
+    let calls = json!([{ "function": { "arguments": "{\"a\":1}" } }]);
+    let body = json!({ "messages": [{ "role": "assistant", "tool_calls": calls }] });
+    assert_eq!(render(&files, &body.to_string()).unwrap(), "None({\"a\":1}");
+}
+
+#[test]
+fn a_request_gives_the_template_variables_and_earlier_reasoning() {
+    let files = with_file(
+        "{{ enable_thinking }} {{ mood }} {{ documents[0].text }} {{ messages[0].reasoning_content }}",
+    );
+    let body = json!({
+        "messages": [{ "role": "assistant", "content": "", "reasoning": "hm" }], "reasoning_effort": "none",
+        "chat_template_kwargs": { "mood": "calm" }, "documents": [{ "text": "d" }],
+    });
+    assert_eq!(render(&files, &body.to_string()).unwrap(), "False calm d hm");
+}
+
+#[test]
+fn a_prompt_may_stop_after_the_last_message_or_inside_it() {
+    let ended = |filter: &str, field: &str, on: bool| {
+        let template = "{{ messages[0].content@ }}.{{ 'next' if add_generation_prompt }}";
+        let body = json!({ "messages": [{ "role": "assistant", "content": "so " }], field: on });
+        render(&with_file(&template.replace('@', filter)), &body.to_string()).unwrap()
+    };
+    assert_eq!(ended("", "add_generation_prompt", false), "so .");
+    assert_eq!(ended("", "continue_final_message", true), "so ");
+    assert_eq!(ended("|trim", "continue_final_message", true), "so");
 }
 
 #[test]

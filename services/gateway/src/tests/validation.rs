@@ -4,39 +4,33 @@ use baton_coordinator::Job;
 use serde_json::{Value, json};
 
 use super::checkpoint::*;
+use super::http::Call;
 use super::rig::Rig;
 use crate::error::Error;
 use crate::gateway::Gateway;
 use crate::http::body::{Route, parse};
 
-fn merged(mut body: Value, fields: Value) -> Value {
-    body.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
-    body
-}
-
-fn completion(fields: Value) -> Value {
-    merged(json!({ "prompt": "hi" }), fields)
-}
-
-fn chat(fields: Value) -> Value {
-    merged(json!({ "messages": [{ "role": "u", "content": "hi" }] }), fields)
-}
-
 fn job(body: Value) -> Job {
     validate(&model(), &body).unwrap().job
 }
 
-#[test]
-fn each_kind_of_prompt_has_bos_once_unless_it_is_ids() {
-    assert_eq!(job(completion(json!({}))).prompt, [vec![BOS], ids("hi")].concat());
-    assert_eq!(job(chat(json!({}))).prompt, [vec![BOS], ids("u:hi;")].concat());
-    assert_eq!(job(json!({ "prompt": [5, VOCAB - 1] })).prompt, [5, VOCAB - 1]);
+fn prompts(body: Value) -> Vec<Vec<u32>> {
+    validate(&model(), &body).unwrap().prompts.into_iter().map(|prompt| prompt.ids).collect()
 }
 
 #[test]
-fn a_batch_of_one_prompt_is_that_prompt() {
-    assert_eq!(job(json!({ "prompt": ["a"] })).prompt, [BOS, 97]);
-    assert_eq!(job(json!({ "prompt": [[1, 2]] })).prompt, [1, 2]);
+fn each_kind_of_prompt_has_bos_once_unless_it_is_ids_or_says_otherwise() {
+    assert_eq!(prompts(completion(json!({}))), [[vec![BOS], ids("hi")].concat()]);
+    assert_eq!(prompts(chat(json!({}))), [[vec![BOS], ids("u:hi;")].concat()]);
+    assert_eq!(prompts(json!({ "prompt": [5, VOCAB - 1] })), [[5, VOCAB - 1]]);
+    assert_eq!(prompts(json!({ "prompt": ["a", [1, 2]] })), [[BOS, 97], [1, 2]]);
+    assert_eq!(prompts(completion(json!({ "add_special_tokens": false }))), [ids("hi")]);
+}
+
+#[test]
+fn a_bias_is_held_to_what_bans_or_forces_a_token() {
+    let job = job(completion(json!({ "logit_bias": { "9": -1e9, "5": 1.5 } })));
+    assert_eq!(job.rules.logit_bias, [(5, 1.5), (9, -100.0)]);
 }
 
 #[test]
@@ -60,11 +54,21 @@ fn any_listed_eos_stops_and_ignore_eos_leaves_only_the_requests_own() {
     );
 }
 
-#[test]
-fn each_unseeded_request_gets_a_fresh_seed() {
-    let seed = |fields| job(completion(fields)).sampling.seed;
-    assert_ne!(seed(json!({})), seed(json!({})));
-    assert_eq!([seed(json!({ "seed": 0 })), seed(json!({ "seed": -1 }))], [0, u64::MAX]);
+#[tokio::test]
+async fn each_unseeded_request_gets_a_fresh_seed() {
+    let rig = Rig::start().await;
+    let mut worker = rig.join().await;
+    let mut seed = async |fields| {
+        let call = Call::post(&rig, completion(fields)).await;
+        let job = worker.answer(&[]).await;
+        assert_eq!(call.whole().await.0, 200);
+        job.sampling.unwrap().seed
+    };
+    assert_ne!(seed(json!({})).await, seed(json!({})).await);
+    assert_eq!(
+        [seed(json!({ "seed": 0 })).await, seed(json!({ "seed": -1 })).await],
+        [0, u64::MAX]
+    );
 }
 
 #[test]
@@ -80,10 +84,10 @@ fn only_a_completion_has_a_default_length() {
 #[test]
 fn unsupported_fields_pass_with_their_neutral_values() {
     let neutral = json!({
-        "n": 1, "presence_penalty": 0.0, "repetition_penalty": 1.0, "logit_bias": {}, "audio": null,
+        "best_of": 1, "length_penalty": 1.0, "bad_words": [], "audio": null,
         "response_format": { "type": "text" }, "user": "someone", "tool_choice": "auto",
     });
-    assert_eq!(job(chat(neutral)).prompt, job(chat(json!({}))).prompt);
+    assert_eq!(prompts(chat(neutral)), prompts(chat(json!({}))));
 }
 
 #[test]
@@ -97,10 +101,17 @@ fn a_bad_or_unsupported_field_is_refused_by_name() {
         ("messages[0].content", said(Value::Null)),
         ("messages[0].content", said(json!([{ "type": "image_url", "text": "" }]))),
         ("top_logprobs", chat(json!({ "logprobs": true, "top_logprobs": 21 }))),
+        ("prompt", json!({ "prompt": vec!["a"; 9], "n": 128 })),
+        ("prompt_logprobs", chat(json!({ "prompt_logprobs": 1, "stream": true }))),
+        ("tools[0].function.name", chat(json!({ "tools": [{ "type": "web_search" }] }))),
+        ("response_format.type", chat(json!({ "response_format": { "type": "structural_tag" } }))),
+        ("structured_outputs.depth", chat(json!({ "structured_outputs": { "depth": 1 } }))),
+        ("guided_regex", chat(json!({ "guided_json": {}, "guided_regex": "a" }))),
     ];
     let for_completions = [
         ("prompt", json!([1, VOCAB])),
-        ("prompt", json!(["a", "b"])),
+        ("prompt", json!(["a", 1])),
+        ("prompt", json!(vec!["a"; 2000])),
         ("stop_token_ids", json!([VOCAB])),
         ("stop_token_ids", json!(vec![1; 257])),
         ("stop", json!(vec!["a"; 65])),
@@ -117,9 +128,26 @@ fn a_bad_or_unsupported_field_is_refused_by_name() {
         ("logprobs", json!(21)),
         ("logprobs", json!(true)),
         ("tools", json!([])),
-        ("n", json!(2)),
-        ("frequency_penalty", json!(0.5)),
-        ("logit_bias", json!({ "5": 1 })),
+        ("n", json!(0)),
+        ("n", json!(129)),
+        ("min_tokens", json!(17)),
+        ("min_p", json!(1.5)),
+        ("presence_penalty", json!(-2.5)),
+        ("frequency_penalty", json!(2.5)),
+        ("repetition_penalty", json!(0)),
+        ("prompt_logprobs", json!(21)),
+        ("logit_bias", json!({ VOCAB.to_string(): 1 })),
+        ("cache_salt", json!("")),
+        ("cache_salt", json!("a".repeat(1025))),
+        ("guided_json", (0..64).fold(json!({}), |items, _| json!({ "items": items }))),
+        ("guided_json", json!("{")),
+        ("guided_json", json!([])),
+        ("guided_regex", json!("a".repeat(512 << 10))),
+        ("guided_choice", json!([])),
+        ("guided_grammar", json!("root ::= [a")),
+        ("chat_template_kwargs", json!({ "a": 1 })),
+        ("best_of", json!(2)),
+        ("truncate_prompt_tokens", json!(2)),
         ("prefill_address", json!("elsewhere")),
     ];
     let for_chats = [
@@ -129,7 +157,9 @@ fn a_bad_or_unsupported_field_is_refused_by_name() {
         ("logprobs", json!(1)),
         ("top_logprobs", json!(2)),
         ("tool_choice", json!("required")),
-        ("response_format", json!({ "type": "json_object" })),
+        ("tool_choice", json!({ "type": "allowed_tools" })),
+        ("chat_template_kwargs", json!({ "messages": [] })),
+        ("response_format", json!({ "type": "json_schema" })),
     ];
     bodies.extend(for_completions.map(|(name, value)| (name, completion(json!({ name: value })))));
     bodies.extend(for_chats.map(|(name, value)| (name, chat(json!({ name: value })))));

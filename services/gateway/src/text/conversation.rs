@@ -3,42 +3,85 @@
 
 use serde_json::{Map, Value};
 
+use crate::constraint::ToolChoice;
 use crate::error::{Error, Result};
 
+pub type Message = Map<String, Value>;
+
 /// Messages and tools in OpenAI's shape.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct Conversation {
-    pub messages: Vec<Map<String, Value>>,
+    pub messages: Vec<Message>,
     pub tools: Vec<Map<String, Value>>,
+    pub tool_choice: ToolChoice,
+    /// Whether the turn may make only one call.
+    pub single_call: bool,
+    /// For the template, beside its own.
+    pub variables: Map<String, Value>,
+    pub ending: Ending,
+}
+
+/// Where the prompt stops.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Ending {
+    /// At the start of the assistant's next turn.
+    NewTurn,
+    AfterLastMessage,
+    /// At the end of that message's content.
+    InLastMessage,
+}
+
+impl Ending {
+    pub fn new(add_generation_prompt: Option<bool>, continue_final_message: bool) -> Result<Self> {
+        match (add_generation_prompt, continue_final_message) {
+            (None | Some(true), false) => Ok(Self::NewTurn),
+            (Some(false), false) => Ok(Self::AfterLastMessage),
+            (None | Some(false), true) => Ok(Self::InLastMessage),
+            (Some(true), true) => {
+                let cause = "cannot be set with `add_generation_prompt`";
+                Err(Error::invalid("continue_final_message", cause))
+            }
+        }
+    }
+}
+
+/// A form of messages that some templates need and others cannot take.
+#[derive(Clone, Copy)]
+pub struct Dialect {
+    /// The arguments of calls are objects, and not JSON in strings.
+    objects: bool,
+    /// A message with no content has null, and not an empty string.
+    nulls: bool,
+}
+
+impl Dialect {
+    /// The commonest first.
+    pub const ALL: [Self; 4] = [
+        Self { objects: true, nulls: true },
+        Self { objects: false, nulls: true },
+        Self { objects: true, nulls: false },
+        Self { objects: false, nulls: false },
+    ];
 }
 
 impl Conversation {
-    /// Checks each message, joins its text parts and parses the arguments of its tool calls.
-    pub fn normalize(&mut self) -> Result<()> {
+    /// Checks each message, and gives them all in `dialect` with their text parts joined.
+    pub fn messages_in(&self, dialect: Dialect) -> Result<Vec<Message>> {
         if self.messages.is_empty() {
             return Err(Error::invalid("messages", "must hold at least one message"));
         }
-        for (index, message) in self.messages.iter_mut().enumerate() {
-            normalize(message).map_err(|(key, cause)| {
+        let mut messages = self.messages.clone();
+        for (index, message) in messages.iter_mut().enumerate() {
+            normalize(message, dialect).map_err(|(key, cause)| {
                 Error::invalid(format!("messages[{index}].{key}"), cause)
             })?;
         }
-        Ok(())
-    }
-
-    /// Gives empty content to each message that has none. False if all had some.
-    pub fn fill_missing_content(&mut self) -> bool {
-        let mut filled = false;
-        for message in self.messages.iter_mut().filter(|message| message["content"].is_null()) {
-            message["content"] = "".into();
-            filled = true;
-        }
-        filled
+        Ok(messages)
     }
 }
 
 /// Fails with the key at fault and the cause.
-fn normalize(message: &mut Map<String, Value>) -> Result<(), (&'static str, &'static str)> {
+fn normalize(message: &mut Message, dialect: Dialect) -> Result<(), (&'static str, &'static str)> {
     match message.get("role").and_then(Value::as_str) {
         // OpenAI's newer name, which templates do not know.
         Some("developer") => message["role"] = "system".into(),
@@ -49,7 +92,8 @@ fn normalize(message: &mut Map<String, Value>) -> Result<(), (&'static str, &'st
     let content = message.entry("content").or_insert(Value::Null);
     match content {
         Value::String(_) => {}
-        Value::Null if from_assistant => {}
+        Value::Null if from_assistant && dialect.nulls => {}
+        Value::Null if from_assistant => *content = "".into(),
         Value::Array(parts) => {
             let texts: Option<Vec<_>> = parts.iter().map(text_of).collect();
             *content = texts
@@ -59,10 +103,16 @@ fn normalize(message: &mut Map<String, Value>) -> Result<(), (&'static str, &'st
         }
         _ => return Err(("content", "must be a string or a list of text parts")),
     }
+    // Templates know it by its older name.
+    if let Some(reasoning) = message.get("reasoning").filter(|text| text.is_string()).cloned() {
+        message.insert("reasoning_content".into(), reasoning);
+    }
     match message.get_mut("tool_calls") {
-        Some(Value::Array(calls)) => calls.iter_mut().for_each(parse_arguments),
-        // Templates ask whether the key is there, and clients send back the null that they got.
-        Some(Value::Null) | None => drop(message.shift_remove("tool_calls")),
+        Some(Value::Array(calls)) if !calls.is_empty() => {
+            calls.iter_mut().filter(|_| dialect.objects).for_each(parse_arguments);
+        }
+        // Templates ask whether the key is there, and clients send back the nothing they got.
+        Some(Value::Null | Value::Array(_)) | None => drop(message.shift_remove("tool_calls")),
         Some(_) => return Err(("tool_calls", "must be a list")),
     }
     Ok(())
@@ -72,7 +122,7 @@ fn text_of(part: &Value) -> Option<&str> {
     part["text"].as_str().filter(|_| part["type"] == "text")
 }
 
-/// OpenAI carries a call's arguments as JSON in a string; templates want the object. What a model
+/// OpenAI carries a call's arguments as JSON in a string; most templates want the object. What a model
 /// wrote may not be JSON, and then stays a string.
 fn parse_arguments(call: &mut Value) {
     if let Some(arguments) = call.pointer_mut("/function/arguments")

@@ -17,8 +17,8 @@ struct Search {
 }
 
 impl Search {
-    fn new(stop: String) -> Self {
-        let mut search = Self { stop: stop.into_bytes(), borders: vec![0], matched: 0 };
+    fn new(stop: &str) -> Self {
+        let mut search = Self { stop: stop.into(), borders: vec![0], matched: 0 };
         for index in 1..search.stop.len() {
             search.advance(search.stop[index]);
             search.borders.push(search.matched);
@@ -38,25 +38,26 @@ impl Search {
 
 impl Stops {
     /// Watches for `stops`, none of which is empty.
-    pub fn new(stops: Vec<String>) -> Self {
-        Self { searches: stops.into_iter().map(Search::new).collect(), held: String::new() }
+    pub fn new(stops: &[String]) -> Self {
+        Self { searches: stops.iter().map(|stop| Search::new(stop)).collect(), held: String::new() }
     }
 
-    /// Takes in `text` and appends what is safe to `released`. True if a stop matched, after which
-    /// nothing more may be pushed.
-    pub fn push(&mut self, text: &str, released: &mut String) -> bool {
+    /// Takes in `text` and appends what is safe to `released`. Gives the stop if one matched, after
+    /// which nothing more may be pushed.
+    pub fn push(&mut self, text: &str, released: &mut String) -> Option<String> {
         let start = self.held.len();
         self.held.push_str(text);
         for (index, byte) in text.bytes().enumerate() {
             if let Some(length) = self.searches.iter_mut().filter_map(|s| s.advance(byte)).max() {
-                released.push_str(&self.held[..start + index + 1 - length]);
-                self.held.clear();
-                return true;
+                self.held.truncate(start + index + 1);
+                let stop = self.held.split_off(self.held.len() - length);
+                self.finish(released);
+                return Some(stop);
             }
         }
         let suspect = self.searches.iter().map(|search| search.matched).max().unwrap_or(0);
         released.push_str(self.held.drain(..self.held.len() - suspect).as_str());
-        false
+        None
     }
 
     /// Ends the text and releases what was held.
@@ -72,9 +73,9 @@ mod tests {
 
     /// What each piece releases, and whether a stop matched.
     fn run(stops: &[String], pieces: &[String]) -> (Vec<String>, bool) {
-        let (mut matcher, mut released) = (Stops::new(stops.to_vec()), Vec::new());
+        let (mut matcher, mut released) = (Stops::new(stops), Vec::new());
         for piece in pieces {
-            if matcher.push(piece, released.push_mut(String::new())) {
+            if matcher.push(piece, released.push_mut(String::new())).is_some() {
                 return (released, true);
             }
         }

@@ -2,20 +2,31 @@
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
-use minijinja::{Environment, ErrorKind, context};
+use minijinja::{Environment, ErrorKind};
 use serde_json::Value;
 
-use super::Conversation;
+use super::conversation::{Conversation, Dialect, Ending, Message};
 use super::python_json::tojson;
+use crate::constraint::ToolChoice;
 use crate::error::{Error, Result};
+use crate::turn::{END_THINK, Format, THINK};
 
 const DEFAULT: &str = "default";
 /// Among named templates, the one for a conversation with tools.
 const TOOL_USE: &str = "tool_use";
+/// What a request's own variables may not replace.
+const OWN: [&str; 4] = ["messages", "tools", "add_generation_prompt", "continue_final_message"];
+/// Put after the content of a message that is to be continued, to find where that is rendered. Its
+/// space shows whether the template trims content.
+const BOOKMARK: &str = "BATON_CONTINUES_HERE ";
 
 /// Compiled templates, with the special tokens that they may print.
 pub struct Template {
     environment: Environment<'static>,
+    /// How the model calls tools.
+    pub calls: &'static Format,
+    /// Whether it may reason before it answers.
+    pub thinks: bool,
 }
 
 impl Template {
@@ -50,35 +61,55 @@ impl Template {
             environment
                 .add_template_owned(name, source.replace("\r\n", "\n").replace('\r', "\n"))?;
         }
-        Ok(Some(Self { environment }))
+        let thinks = default.contains(THINK) || default.contains(END_THINK);
+        Ok(Some(Self { environment, calls: Format::of(tool_use), thinks }))
     }
 
-    /// The prompt that asks for the assistant's next turn.
-    pub fn render(&self, mut conversation: Conversation) -> Result<String> {
-        conversation.normalize()?;
-        let mut rendered = self.run(&conversation);
-        // Some templates tell null content from empty, and others cannot take null at all.
-        if rendered.is_err() && conversation.fill_missing_content() {
-            rendered = self.run(&conversation);
+    /// The prompt, from the first dialect of the messages that the template takes.
+    pub fn render(&self, conversation: &Conversation) -> Result<String> {
+        if let Some(name) = OWN.into_iter().find(|&name| conversation.variables.contains_key(name))
+        {
+            let cause = format!("may not set `{name}`, which has a field of its own");
+            return Err(Error::invalid("chat_template_kwargs", cause));
         }
-        rendered.map_err(|error| {
-            Error::invalid("messages", format!("the model's chat template refused them: {error}"))
-        })
+        let continued = conversation.ending == Ending::InLastMessage;
+        let mut refusal = None;
+        for dialect in Dialect::ALL {
+            let mut messages = conversation.messages_in(dialect)?;
+            if let Some(last) = messages.last_mut().filter(|_| continued) {
+                let content = last["content"].as_str().unwrap_or_default();
+                last["content"] = [content, BOOKMARK].concat().into();
+            }
+            match self.run(messages, conversation) {
+                Ok(prompt) if continued => return cut_at_bookmark(&prompt),
+                Ok(prompt) => return Ok(prompt),
+                Err(error) => refusal = Some(error),
+            }
+        }
+        let cause = refusal.expect("there is a dialect");
+        Err(Error::invalid("messages", format!("the model's chat template refused them: {cause}")))
     }
 
-    fn run(
-        &self,
-        Conversation { messages, tools }: &Conversation,
-    ) -> Result<String, minijinja::Error> {
-        let tools = Some(tools).filter(|tools| !tools.is_empty());
-        let name = if tools.is_some() { TOOL_USE } else { DEFAULT };
-        self.environment.get_template(name)?.render(context! {
-            messages => Serde(messages),
-            tools => Serde(tools),
-            documents => (),
-            add_generation_prompt => true,
-        })
+    fn run(&self, messages: Vec<Message>, of: &Conversation) -> Result<String, minijinja::Error> {
+        let offered = !of.tools.is_empty() && of.tool_choice != ToolChoice::None;
+        let mut variables = of.variables.clone();
+        variables.entry("documents").or_insert(Value::Null);
+        variables.extend([
+            ("messages".into(), messages.into()),
+            ("tools".into(), offered.then(|| of.tools.clone()).into()),
+            ("add_generation_prompt".into(), (of.ending == Ending::NewTurn).into()),
+        ]);
+        let name = if offered { TOOL_USE } else { DEFAULT };
+        self.environment.get_template(name)?.render(Serde(variables))
     }
+}
+
+fn cut_at_bookmark(prompt: &str) -> Result<String> {
+    let cause = "the model's chat template does not print the last message";
+    let found = prompt.rfind(BOOKMARK.trim_end());
+    let (kept, rest) =
+        prompt.split_at(found.ok_or_else(|| Error::invalid("continue_final_message", cause))?);
+    Ok(if rest.starts_with(BOOKMARK) { kept } else { kept.trim_end() }.into())
 }
 
 /// The text of a special token in `tokenizer_config.json`, which may be wrapped in an object.

@@ -62,14 +62,29 @@ impl Tokenizer {
         self.encoder.token_to_id(token)
     }
 
-    /// What `id` stands for, which may be part of a character.
-    pub fn bytes(&self, id: u32) -> &[u8] {
-        self.pieces.get(id as usize).map_or(&[], |piece| &piece.bytes)
+    /// The id of a token that replies do not show.
+    pub fn special(&self, token: &str) -> Option<u32> {
+        self.id(token).filter(|&id| self.piece(id).1)
     }
 
-    /// What `id` adds to a reply, where special tokens are not shown.
-    pub fn reply_bytes(&self, id: u32) -> &[u8] {
-        self.pieces.get(id as usize).filter(|piece| !piece.special).map_or(&[], |p| &p.bytes)
+    /// A token as the file spells it.
+    pub fn spelling(&self, id: u32) -> String {
+        self.encoder.id_to_token(id).unwrap_or_default()
+    }
+
+    /// The text of a whole prompt, special tokens included.
+    pub fn decode(&self, ids: &[u32]) -> tokenizers::Result<String> {
+        self.encoder.decode(ids, &DecodeOptions::keep_specials())
+    }
+
+    /// What `id` stands for, which may be part of a character.
+    pub fn bytes(&self, id: u32) -> &[u8] {
+        self.piece(id).0
+    }
+
+    /// The same, and whether it is a special token.
+    pub fn piece(&self, id: u32) -> (&[u8], bool) {
+        self.pieces.get(id as usize).map_or((&[], false), |piece| (&piece.bytes, piece.special))
     }
 
     /// A name for `id` that JSON can carry: its text if it has any, else its bytes or its number.

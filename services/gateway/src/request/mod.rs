@@ -1,0 +1,180 @@
+//! A request as either protocol delivers it, and the checks that turn it into jobs. Nothing
+//! reaches the coordinator but through [`Request::validate`].
+
+mod draw;
+mod prompt;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use baton_coordinator::Job;
+use baton_model::MAX_TOP_LOGPROBS;
+use serde_json::Value;
+
+use crate::constraint::{self, Constraint, Draft, Tools};
+use crate::error::{Error, Result};
+use crate::model::Model;
+use crate::transcript::Style;
+use crate::turn::Thinking;
+pub use draw::Draw;
+pub use prompt::{Prompt, Tokenized};
+
+const MAX_N: usize = 128;
+/// Over all the prompts of a batch.
+pub const MAX_CHOICES: usize = 1024;
+const MAX_STOPS: usize = 64;
+/// For a stop string or a cache salt.
+const MAX_STRING_BYTES: usize = 1024;
+const MAX_STOP_TOKENS: usize = 256;
+const MAX_BIASES: usize = 1024;
+/// Enough to ban a token or to force it.
+const LARGEST_BIAS: f32 = 100.0;
+
+/// What a client asked for, unchecked. `inference.proto` explains the fields.
+#[derive(Clone, Debug)]
+pub struct Request {
+    /// Empty for whichever is served.
+    pub model: String,
+    pub prompts: Vec<Prompt>,
+    pub add_special_tokens: Option<bool>,
+    pub n: Option<u32>,
+    pub max_tokens: Option<u32>,
+    pub min_tokens: u32,
+    pub draw: Draw,
+    pub seed: Option<u64>,
+    pub logit_bias: BTreeMap<u32, f32>,
+    pub constraint: Option<Constraint>,
+    pub stop: Vec<String>,
+    pub stop_token_ids: Vec<u32>,
+    pub ignore_eos: bool,
+    pub include_stop: bool,
+    pub skip_special_tokens: bool,
+    pub logprobs: Option<u32>,
+    pub prompt_logprobs: Option<u32>,
+    pub echo: bool,
+    pub priority: i32,
+    pub cache_salt: Option<String>,
+}
+
+/// A request that only its grammar and the cluster's own limits can still have refused.
+pub struct Valid {
+    pub prompts: Vec<Tokenized>,
+    /// Choices for each of those.
+    pub n: u32,
+    /// What the job of every choice has, which is all but its prompt and its seed.
+    pub job: Job,
+    pub seed: Option<u64>,
+    /// The field that the job's grammar came from.
+    pub grammar_field: &'static str,
+    pub style: Arc<Style>,
+}
+
+impl Request {
+    /// Takes time in proportion to the prompts.
+    pub fn validate(mut self, model: &Model) -> Result<Valid> {
+        model.check_name(&self.model)?;
+        self.stop.retain(|stop| !stop.is_empty());
+        self.check_limits()?;
+        model.check_ids("stop_token_ids", &self.stop_token_ids)?;
+        model.check_ids("logit_bias", self.logit_bias.keys())?;
+        let (sampling, mut rules) = self.draw.over(model.defaults)?;
+        let bias = |(&id, bias): (&u32, &f32)| (id, bias.clamp(-LARGEST_BIAS, LARGEST_BIAS));
+        rules.logit_bias = self.logit_bias.iter().map(bias).collect();
+        rules.min_tokens = self.min_tokens;
+
+        let chat = self.prompts[0].chat();
+        let tools = match chat {
+            Some(chat) => Tools::new(&chat.tools, &chat.tool_choice, model.template()?.calls)?,
+            None => None,
+        };
+        let tokenize = |prompt: &Prompt| prompt.tokenize(model, self.add_special_tokens);
+        let prompts = self.prompts.iter().map(tokenize).collect::<Result<Vec<_>>>()?;
+        let thinking = match &prompts[0].text {
+            Some(text) if chat.is_some() && model.template()?.thinks => Thinking::after(text),
+            _ => Thinking::No,
+        };
+        let single = chat.is_some_and(|chat| chat.single_call);
+        let offer = tools.as_ref().map(|tools| tools.offer(single, self.constraint.is_some()));
+        let draft = constraint::draft(self.constraint, tools.as_ref(), thinking, &model.tokenizer)?;
+
+        let mut stop_tokens = self.stop_token_ids;
+        // A grammar that is complete allows nothing else.
+        if !self.ignore_eos || draft.is_some() {
+            stop_tokens.extend(&model.eos);
+        }
+        let mut grammar_field = "";
+        if let Some(Draft { field, lark }) = draft {
+            if stop_tokens.is_empty() {
+                let cause = "needs `stop_token_ids`, as the model has no end-of-sequence token";
+                return Err(Error::invalid(field, cause));
+            }
+            (grammar_field, rules.grammar) = (field, Some(lark.into()));
+        }
+        let prompt_logprobs = self.prompt_logprobs.or(self.logprobs.filter(|_| self.echo));
+        let job = Job {
+            prompt: Vec::new(),
+            generated: 0,
+            max_tokens: self.max_tokens,
+            sampling,
+            rules,
+            stop_tokens,
+            logprobs: self.logprobs.map(|count| count as u8),
+            prompt_logprobs: prompt_logprobs.map(|count| count as u8),
+            priority: self.priority,
+            cache_salt: self.cache_salt,
+            has_deadline: false,
+            span: tracing::Span::current(),
+        };
+        let Self { n, seed, stop: stops, include_stop, skip_special_tokens, echo, .. } = self;
+        let style = Style { stops, include_stop, skip_special_tokens, echo, thinking, offer };
+        Ok(Valid { prompts, n: n.unwrap_or(1), job, seed, grammar_field, style: style.into() })
+    }
+
+    /// The checks that need no model.
+    fn check_limits(&self) -> Result<()> {
+        let refuse = |field: &str, fault: bool, cause: &str| {
+            if fault { Err(Error::invalid(field, cause)) } else { Ok(()) }
+        };
+        let (n, prompts) = (self.n.unwrap_or(1) as usize, self.prompts.len());
+        let is_chat = self.prompts.iter().any(|prompt| prompt.chat().is_some());
+        refuse("prompt", prompts == 0, "is required")?;
+        refuse("batch", is_chat && prompts > 1, "may hold only text and ids")?;
+        refuse("n", n == 0, "must be at least 1")?;
+        let scored = self.echo || self.prompt_logprobs.is_some();
+        let cause = "must be at least 1, unless `echo` or `prompt_logprobs` is set";
+        refuse("max_tokens", self.max_tokens == Some(0) && !scored, cause)?;
+        let over = self.max_tokens.is_some_and(|most| self.min_tokens > most);
+        refuse("min_tokens", over, "must be at most `max_tokens`")?;
+        let unknown = self.logit_bias.values().any(|bias| bias.is_nan());
+        refuse("logit_bias", unknown, "must hold numbers")?;
+        refuse("cache_salt", self.cache_salt.as_deref() == Some(""), "must not be empty")?;
+
+        let (top, asked) = (MAX_TOP_LOGPROBS.into(), |count: Option<u32>| count.unwrap_or(0) as _);
+        let longest_stop = self.stop.iter().map(String::len).max().unwrap_or(0);
+        let salt = self.cache_salt.as_ref().map_or(0, String::len);
+        let logprobs = if is_chat { "top_logprobs" } else { "logprobs" };
+        let limits = [
+            ("n", n, MAX_N, "choices"),
+            ("prompt", n * prompts, MAX_CHOICES, "choices in a batch"),
+            (logprobs, asked(self.logprobs), top, "alternatives"),
+            ("prompt_logprobs", asked(self.prompt_logprobs), top, "alternatives"),
+            ("stop", self.stop.len(), MAX_STOPS, "strings"),
+            ("stop", longest_stop, MAX_STRING_BYTES, "bytes in a string"),
+            ("stop_token_ids", self.stop_token_ids.len(), MAX_STOP_TOKENS, "ids"),
+            ("logit_bias", self.logit_bias.len(), MAX_BIASES, "ids"),
+            ("cache_salt", salt, MAX_STRING_BYTES, "bytes"),
+        ];
+        match limits.into_iter().find(|(_, count, limit, _)| count > limit) {
+            Some((field, _, limit, unit)) => {
+                Err(Error::invalid(field, format!("is over the limit of {limit} {unit}")))
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+/// Whether a setting is null or has the value that does nothing, whose JSON is `neutral`.
+pub fn is_neutral(value: &Value, neutral: &str) -> bool {
+    let written = value.as_f64().map_or_else(|| value.to_string(), |number| number.to_string());
+    value.is_null() || written == neutral
+}
