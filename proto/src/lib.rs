@@ -14,7 +14,7 @@ pub use generated::baton::v1;
 pub const INFERENCE_DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/inference.bin"));
 
 /// Raised whenever a change to [`v1::cluster`] would mislead an older peer.
-pub const CLUSTER_PROTOCOL: u32 = 4;
+pub const CLUSTER_PROTOCOL: u32 = 5;
 
 /// The metadata key under which a worker presents the cluster's secret.
 pub const SECRET_KEY: &str = "baton-secret-bin";

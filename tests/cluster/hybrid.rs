@@ -73,3 +73,11 @@ fn a_second_turn_computes_only_what_is_new_and_answers_as_if_it_had_not() {
     let cold = second.map(|request| alone(&folder, &[request]).remove(0));
     Reply::assert_same(&replies, &cold, "from a snapshot");
 }
+
+#[test]
+fn a_second_turn_goes_to_the_side_that_has_the_first_ones_snapshot() {
+    let folder = Folder::of(Seeded::Qwen3Next);
+    let cluster = Cluster::up(folder.path(), &["--generation=1", "--local-prefill-tokens=64"]);
+    let turns = cluster.ask_alone(Via::Grpc, &[greedy(1, 200, 4), greedy(1, 230, 4)]);
+    assert_eq!(turns[1].cached_tokens, 192);
+}

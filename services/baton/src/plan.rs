@@ -3,13 +3,15 @@
 use anyhow::{Error, Result, ensure};
 use baton_coordinator::{Plan, Planner};
 use baton_cuda::Estimate;
-use baton_model::{Config, Limits, Parallelism, weight_bytes};
+use baton_model::{Config, Limits, Parallelism, Strategy, weight_bytes};
 
 use crate::cli;
 use crate::device::KvCache;
 use crate::source::{Part, Source};
 
 const GIB: f64 = (1u64 << 30) as f64;
+/// A larger group is taken to span hosts, between which there are no one-sided writes.
+const GPUS_IN_A_HOST: u32 = 8;
 
 pub fn run(options: &cli::Plan) -> Result<()> {
     let (model, settings) = (&options.group.model, options.group.settings());
@@ -29,8 +31,9 @@ pub fn run(options: &cli::Plan) -> Result<()> {
     }
 
     let offered = ranks[0].profile().strategies;
+    let works = |one| one != Strategy::OneSided || layout.ranks <= GPUS_IN_A_HOST;
     let strategy =
-        offered.iter().copied().find(|&one| settings.strategy.is_none_or(|set| set == one));
+        offered.iter().copied().find(|&one| settings.strategy.map_or(works(one), |set| set == one));
     ensure!(strategy.is_some() || offered.is_empty(), "--strategy names one that GPUs do not have");
     let profiles: Vec<_> = ranks.iter().map(|rank| rank.profile().into()).collect();
     let planner = Planner::new(&profiles, &settings).map_err(Error::msg)?;

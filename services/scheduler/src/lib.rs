@@ -1,6 +1,6 @@
-//! One rank's batching, pages, prefix cache, snapshots and index mapper, as a state machine with no I/O and no
-//! clock. Its owner submits requests, launches what [`Scheduler::plan`] gives, hands each step's
-//! answers to [`Scheduler::complete`], and sends on the outputs.
+//! One rank's batching, pages, prefix cache, snapshots and index mapper, as a state machine with no
+//! I/O and no clock. Its owner submits requests, launches what [`Scheduler::plan`] gives, hands each
+//! step's answers to [`Scheduler::complete`], and sends on the outputs.
 //!
 //! A request's outputs are the same however it was batched, chunked, cached or preempted.
 

@@ -92,7 +92,10 @@ impl Cluster {
         (member.asked, member.saturated) = (member.asked + 1, None);
         member.status.requests += 1;
         member.status.placed += 1;
-        prompt.remember(member);
+        // A prompt that is pulled leaves no snapshot, so a recurrent model could not start from it.
+        if member.cache.state.is_none() {
+            prompt.remember(member);
+        }
         handoff.target = Some(Target {
             seat,
             pages: None,

@@ -26,11 +26,18 @@ pub struct Library {
     /// Loaded for the first grammar.
     grammars: OnceLock<Result<Grammars, String>>,
     pub bell: Notify,
+    slow: Duration,
 }
 
 impl Library {
     pub fn new(folder: &Path, vocab: usize) -> Self {
-        Self { folder: folder.into(), vocab, grammars: OnceLock::new(), bell: Notify::new() }
+        Self {
+            folder: folder.into(),
+            vocab,
+            grammars: OnceLock::new(),
+            bell: Notify::new(),
+            slow: SLOW,
+        }
     }
 
     fn compile(&self, lark: &str) -> Result<Matcher, String> {
@@ -53,7 +60,7 @@ struct Progress {
     matcher: Option<Result<Matcher, String>>,
     /// Of the sequence, as far as the matcher has taken it.
     length: u32,
-    /// What may follow that.
+    /// What may follow that, once there is a matcher.
     next: Result<Next, String>,
     wary: u32,
 }
@@ -113,11 +120,36 @@ impl Follower {
             matcher.take(&tokens)?;
             matcher.peek()
         });
-        *wary = if !first && began.elapsed() > SLOW { WARY_MASKS } else { wary.saturating_sub(1) };
+        *wary = if !first && began.elapsed() >= self.library.slow {
+            WARY_MASKS
+        } else {
+            wary.saturating_sub(1)
+        };
         let ready = if *wary > 0 { *length } else { u32::MAX };
         if self.ready.swap(ready, Ordering::Release) != u32::MAX {
             self.library.bell.notify_one();
         }
         progress
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::steering::tests::LETTERS;
+
+    #[test]
+    fn steps_are_planned_ahead_of_quick_masks_but_not_of_slow_ones() {
+        for (slow, ahead) in [(Duration::MAX, true), (Duration::ZERO, false)] {
+            let library = Arc::new(Library { slow, ..Library::new(Path::new(LETTERS), 12) });
+            let follower = Follower::start(&library, "start: /a+/".into(), 3, &[]);
+            futures::executor::block_on(library.bell.notified());
+            assert!(follower.is_ready(3));
+            for length in 4..7 {
+                follower.take(0);
+                follower.next().unwrap();
+                assert_eq!([length, length + 1].map(|at| follower.is_ready(at)), [true, ahead]);
+            }
+        }
     }
 }

@@ -2,14 +2,14 @@
 
 use super::*;
 
+pub const LETTERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/letters");
 const END: u32 = 11;
 
 fn guide(rules: Rules, prompt: &[u32], generated: u32) -> Arc<dyn Guide> {
-    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/letters");
     let (rules, prompt) = (Some(Box::new(rules.into())), prompt.into());
     let mut submit =
         Submit { rules, prompt, generated, stop_tokens: vec![END], ..Submit::default() };
-    Guides::new((Path::new(folder), 12)).guide(&mut submit).unwrap()
+    Guides::new((Path::new(LETTERS), 12)).guide(&mut submit).unwrap()
 }
 
 fn steered(guide: &dyn Guide, mut logits: [f32; 12]) -> [f32; 12] {
