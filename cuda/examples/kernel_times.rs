@@ -118,8 +118,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     let timings = gpu.time_kernels()?;
     let mut engine = baton_model::load(&checkpoint, gpu, &mut |_, _| ())?;
     let profile = engine.profile();
-    let pages = profile.memory.saturating_sub(engine.workspace_bytes(&profile.preferred, None))
-        / profile.page_bytes;
+    let states = u64::from(profile.preferred.rows) * profile.state_bytes;
+    let taken = states + engine.workspace_bytes(&profile.preferred, None);
+    let pages = profile.memory.saturating_sub(taken) / profile.page_bytes;
     let limits = Limits { pages: profile.preferred.pages.min(pages as u32), ..profile.preferred };
     engine.reserve(&limits)?;
     let tactics = engine.tune()?;

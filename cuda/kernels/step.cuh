@@ -3,9 +3,9 @@
 // Every kernel is launched before the one ahead of it ends. Until `await_inputs` it may read only
 // what no kernel of this step writes: the descriptor, weights and earlier steps' cache.
 //
-// Three kernels read more, because the one just ahead admits them only after its own wait: the
-// experts' second product reads the routing, as gemm and as gemv, and decode runs beside prefill.
-// Nothing may be launched between such a pair.
+// Some kernels read more, because the one just ahead admits them only after its own wait: the
+// experts' second product reads the routing, as gemm and as gemv, decode runs beside prefill, and
+// scan and recur run beside solve. Nothing may be launched between them.
 #pragma once
 #include "ptx.cuh"
 
@@ -45,6 +45,14 @@ struct Run {
     int alone;              // no other token of the step reads its pages
 };
 
+// A chunk as recurrent layers see it. Lone tokens come first.
+struct Chunk {
+    int first_token, tokens;
+    int first_stride;
+    int from, to;                   // slots; it starts from nothing if the first is negative
+    int snapshot, snapshot_tokens;  // a slot for the state after so many tokens, unless none
+};
+
 struct Read {
     u64 noise_key;
     int token, row;
@@ -62,20 +70,21 @@ struct Answer {
 };
 
 struct Step {
-    int tokens, reads, splits, tiles, read_tiles;
+    int tokens, reads, splits, tiles, read_tiles, lone_chunks;
     const Read* read;
     const Token* token;
     const Split* split;
     const Tile* tile;
     const Tile* read_tile;  // those with a token that is read, which are all that the last layer needs
     const Run* run;
+    const Chunk* chunk;
     const int* page;
     Answer* answer;  // in host memory
 };
 
 static_assert(sizeof(Token) == TOKEN_BYTES && sizeof(Split) == SPLIT_BYTES && sizeof(Tile) == TILE_BYTES);
 static_assert(sizeof(Read) == READ_BYTES && sizeof(Answer) == ANSWER_BYTES && sizeof(Step) == HEADER_BYTES);
-static_assert(sizeof(Run) == RUN_BYTES);
+static_assert(sizeof(Run) == RUN_BYTES && sizeof(Chunk) == CHUNK_BYTES);
 
 // What every kernel's arguments begin with.
 struct Launch {

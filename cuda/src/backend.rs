@@ -4,8 +4,8 @@ use std::hash::{DefaultHasher, Hasher};
 use std::sync::Arc;
 
 use baton_model::{
-    Backend, Config, Error, ExpertLoad, Forward, HeadNorms, LatentWeights, Limits, MlpWeights,
-    PageStore, Peers, Picked, Profile, Result, Shape, Step, Strategy, Weight,
+    Backend, Config, DeltaWeights, Error, ExpertLoad, Forward, HeadNorms, LatentWeights, Limits,
+    MlpWeights, PageStore, Peers, Picked, Profile, Result, Shape, Step, Strategy, Weight,
 };
 
 use crate::descriptor::{Descriptor, bucket};
@@ -13,7 +13,7 @@ use crate::driver::{Buffer, Gpu};
 use crate::exchange::Connection;
 use crate::kernels::Library;
 use crate::load::Load;
-use crate::program::{self, Attending, Mixing, Program, Router, Setting};
+use crate::program::{self, Attending, Mixing, Program, Recurring, Router, Setting};
 use crate::queue::Queue;
 use crate::store::Store;
 use crate::timing::Timings;
@@ -57,6 +57,7 @@ impl Cuda {
             workspace: Workspace::default(),
             rotary_frequencies: weights.vector(&config.rotary_frequencies)?,
             pages: 0,
+            state_slots: 0,
             fp8_cache: false,
             few_tokens: program::few_tokens(config),
             stamps: None,
@@ -176,6 +177,8 @@ impl Backend for Cuda {
         self.queue = Queue::new(&self.gpu, limits, plan[Space::Descriptor as usize])?;
         self.program.setting.workspace = Workspace::new(&self.gpu, &plan)?;
         self.load = Load::open(&self.gpu, &self.program.setting)?;
+        self.program.setting.state_slots = (limits.rows + limits.snapshots) as usize;
+        self.descriptor.chunks.iter_mut().for_each(|chunks| chunks.rows = limits.rows);
         (self.program.setting.pages, self.limits) = (limits.pages as usize, Some(*limits));
         Ok(())
     }
@@ -209,7 +212,12 @@ impl Backend for Cuda {
 
     fn page_store(&mut self) -> Result<Arc<dyn PageStore>> {
         self.reserved()?;
-        Ok(Arc::new(Store::new(&self.gpu, &self.program.setting)?))
+        Ok(Arc::new(Store::of_pages(&self.gpu, &self.program.setting)?))
+    }
+
+    fn state_store(&mut self) -> Result<Arc<dyn PageStore>> {
+        self.reserved()?;
+        Ok(Arc::new(Store::of_states(&self.gpu, &self.program.setting)?))
     }
 
     fn expert_load(&self) -> Option<Arc<dyn ExpertLoad>> {
@@ -218,10 +226,12 @@ impl Backend for Cuda {
 
     fn cache_checksum(&mut self) -> Result<u64> {
         const AT_ONCE: usize = 64 << 20;
-        let (cache, mut hasher) =
-            (self.program.setting.workspace.get(Space::Cache), DefaultHasher::new());
-        for offset in (0..cache.bytes()).step_by(AT_ONCE) {
-            hasher.write(&cache.read::<u8>(offset, AT_ONCE.min(cache.bytes() - offset))?);
+        let mut hasher = DefaultHasher::new();
+        for space in [Space::Cache, Space::States] {
+            let kept = self.program.setting.workspace.get(space);
+            for offset in (0..kept.bytes()).step_by(AT_ONCE) {
+                hasher.write(&kept.read::<u8>(offset, AT_ONCE.min(kept.bytes() - offset))?);
+            }
         }
         Ok(hasher.finish())
     }
@@ -260,6 +270,17 @@ impl Backend for Cuda {
 
     fn attend_latent(&mut self, layer: usize, weights: &LatentWeights<u64, Matrix>) -> Result<()> {
         self.mixing = Some(Mixing::Latent(layer, weights.clone()));
+        Ok(())
+    }
+
+    fn recur(
+        &mut self,
+        layer: usize,
+        norm: &u64,
+        weights: &DeltaWeights<u64, Matrix>,
+    ) -> Result<()> {
+        let recurring = Recurring { layer, norm: *norm, weights: weights.clone() };
+        self.mixing = Some(Mixing::Recurrent(recurring));
         Ok(())
     }
 

@@ -1,10 +1,10 @@
 //! What a GPU can hold of a model, from sizes alone. The back end plans by the same figures.
 
-use baton_model::{Config, Error, Latent, Limits, Profile, Result, Strategy};
+use baton_model::{Config, Error, Latent, Limits, Profile, Recurrent, Result, Strategy};
 
 use crate::descriptor::Descriptor;
 use crate::kernels::constants::PAGE_TOKENS;
-use crate::shapes::{routed_experts, token_experts};
+use crate::shapes::{layer_state_bytes, routed_experts, token_experts};
 use crate::{exchange, workspace};
 
 /// Steps in flight.
@@ -69,7 +69,7 @@ impl Estimate {
             device: self.device.clone(),
             page_tokens: PAGE_TOKENS,
             page_bytes: bytes(1) - bytes(0),
-            state_bytes: 0,
+            state_bytes: self.state_bytes(),
             memory: self.memory.saturating_sub(GROWTH_BYTES),
             preferred,
             mixed_step_tokens: 3100,
@@ -81,11 +81,16 @@ impl Estimate {
         }
     }
 
+    fn state_bytes(&self) -> u64 {
+        self.config.recurrent.map_or(0, |shape| shape.layers * layer_state_bytes(shape)) as u64
+    }
+
     /// See [`Engine::workspace_bytes`](baton_model::Engine::workspace_bytes).
     pub fn workspace_bytes(&self, limits: &Limits, strategy: Option<Strategy>) -> u64 {
         let exchange =
             strategy.map_or(0, |strategy| exchange::bytes(&self.config, limits, strategy));
-        (self.plan(&Limits { pages: 0, ..*limits }).iter().sum::<usize>() + exchange) as u64
+        let slots = u64::from(limits.rows + limits.snapshots) * self.state_bytes();
+        (self.plan(&Limits { pages: 0, ..*limits }).iter().sum::<usize>() + exchange) as u64 - slots
     }
 
     pub(crate) fn plan(&self, limits: &Limits) -> Vec<usize> {
@@ -99,9 +104,7 @@ fn check_shapes(config: &Config) -> Result<()> {
     let (group, ranks) = (heads / config.kv_heads, config.shard.ranks as usize);
     let (experts, top_k) = (routed_experts(config), token_experts(config));
     let inner = config.routing.map_or(0, |routing| routing.inner);
-    let recurrent = config.recurrent.map_or(0, |recurrent| recurrent.layers);
     let mut needs = vec![
-        (recurrent == 0, "0 recurrent layers", recurrent),
         (hidden % 64 == 0, "a hidden size of 64n", hidden),
         (experts <= 1024, "at most 1,024 experts", experts),
         (top_k <= 32, "at most 32 experts a token", top_k),
@@ -121,6 +124,13 @@ fn check_shapes(config: &Config) -> Result<()> {
             ([64, 128].contains(&head_dim), "a head size of 64 or 128", head_dim),
             (group <= 16, "at most 16 query heads to a KV head", group),
         ]),
+    }
+    if let Some(Recurrent { key_dim, value_dim, taps, .. }) = config.recurrent {
+        needs.extend([
+            (key_dim == 128, "a `linear_key_head_dim` of 128", key_dim),
+            (value_dim == 128, "a `linear_value_head_dim` of 128", value_dim),
+            (taps == 4, "a `linear_conv_kernel_dim` of 4", taps),
+        ]);
     }
     match needs.iter().find(|(holds, ..)| !holds) {
         Some((_, need, actual)) => {

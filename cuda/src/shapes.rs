@@ -1,8 +1,11 @@
 //! Widths, counts and sizes that follow from a model's config, as the kernels see it.
 
-use baton_model::{Config, SCALE_BLOCK};
+use baton_model::{Config, Recurrent, SCALE_BLOCK};
 
-use crate::kernels::constants::{OPERAND_ROWS, PAGE_TOKENS};
+use crate::descriptor::Longer;
+use crate::kernels::constants::{
+    OPERAND_ROWS, PAGE_TOKENS, SOLVED_KEY_BYTES, SOLVED_VALUE_BYTES, STATE_BYTES,
+};
 
 /// Bytes of `elements` activations: bf16, or FP8 followed by their scales.
 pub fn operand_bytes(elements: usize, fp8: bool) -> usize {
@@ -57,7 +60,9 @@ pub fn attended_width(config: &Config) -> usize {
 
 /// The most channels that a product outside an MLP takes.
 pub fn widest_input(config: &Config) -> usize {
-    config.hidden.max(attended_width(config)).max(config.latent.map_or(0, |to| to.query_rank))
+    let recurred = config.recurrent.map_or(0, |shape| shape.value_heads * shape.value_dim);
+    let compressed = config.latent.map_or(0, |latent| latent.query_rank);
+    config.hidden.max(attended_width(config)).max(compressed).max(recurred)
 }
 
 /// The width in memory of a product's rows.
@@ -69,4 +74,15 @@ pub fn padded(columns: usize) -> usize {
 pub fn layer_page_bytes(config: &Config, fp8: bool) -> usize {
     let vectors = if config.latent.is_some() { 1 } else { 2 * config.kv_heads };
     PAGE_TOKENS as usize * vectors * config.head_dim * if fp8 { 1 } else { 2 }
+}
+
+/// Bytes of one slot of state in one layer.
+pub fn layer_state_bytes(shape: Recurrent) -> usize {
+    shape.value_heads * STATE_BYTES
+}
+
+/// Bytes that a launch of `solve` may leave for `scan`.
+pub fn solved_bytes(shape: Recurrent, batch: Longer) -> usize {
+    batch.most_strides()
+        * (shape.key_heads * SOLVED_KEY_BYTES + shape.value_heads * SOLVED_VALUE_BYTES)
 }

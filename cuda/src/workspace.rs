@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use baton_model::{Config, Limits, Parallelism, Result};
 
-use crate::descriptor::{Descriptor, bucket};
+use crate::descriptor::{Descriptor, Longer, bucket};
 use crate::driver::{Buffer, Gpu};
-use crate::kernels::constants::{COUNTER_BYTES, MAX_PARTS, OPERAND_ROWS};
+use crate::kernels::constants::{BATCH_CHUNKS, COUNTER_BYTES, MAX_PARTS, OPERAND_ROWS};
 pub use crate::shapes::*;
 
 /// Products of more rows than this are not split by depth.
@@ -22,6 +22,8 @@ pub enum Space {
     Cache,
     /// One layer of an FP8 cache in bf16, for prefill.
     WideCache,
+    /// Recurrent state, laid out like the cache with slots for pages.
+    States,
     /// Each row's last sampled token.
     Drawn,
     Residual,
@@ -33,6 +35,9 @@ pub enum Space {
     /// A latent model's queries once expanded, and once carried into the compressed space.
     Queries,
     Heads,
+    /// A recurrent layer's projected gates, and its strides between `solve` and `scan`.
+    Gates,
+    Solved,
     /// Attention's result for each split, and its weight.
     Means,
     Masses,
@@ -86,17 +91,29 @@ pub fn plan(
         Some(latent) => (descriptor.max_run_results(), latent.rank * 2),
         None => (descriptor.max_results(rows) * heads, head_dim * 4),
     };
+    let batch = Longer { chunks: rows.min(BATCH_CHUNKS), tokens };
+    let [slot, recurring, gates, solved] = config.recurrent.map_or([0; 4], |shape| {
+        [
+            shape.layers * layer_state_bytes(shape),
+            shape.key_heads * shape.group_width(),
+            padded(2 * shape.value_heads),
+            solved_bytes(shape, batch),
+        ]
+    });
     let sizes = [
         (Space::Descriptor, descriptor.max_bytes(limits)),
         (Space::Cache, config.layers * pages * layer_page_bytes(config, fp8_cache) + 4),
         (Space::WideCache, usize::from(fp8_cache) * pages * layer_page_bytes(config, false)),
+        (Space::States, (limits.rows + limits.snapshots) as usize * slot + 4),
         (Space::Drawn, rows * 4),
         (Space::Residual, tokens * hidden * 4),
         (Space::Plain, operand_bytes(widest, false)),
         (Space::Quantised, operand_bytes(widest, true)),
-        (Space::Qkv, tokens * projected_width(config) * 2),
+        (Space::Qkv, tokens * projected_width(config).max(recurring) * 2),
         (Space::Queries, tokens * heads * queries * 2),
         (Space::Heads, tokens * heads * latent_heads * 2),
+        (Space::Gates, tokens * gates * 4),
+        (Space::Solved, solved),
         (Space::Means, results * result_bytes),
         (Space::Masses, results * 4),
         (Space::RouterLogits, split_rows * padded(router_width(config)) * 4),

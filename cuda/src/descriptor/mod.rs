@@ -1,6 +1,7 @@
 //! Turns a step into what `kernels/step.cuh` reads: its tokens and reads, and attention cut into
 //! pieces of work. The page table stays on the host; a step carries the rows that it uses.
 
+mod chunks;
 mod records;
 mod runs;
 
@@ -9,6 +10,8 @@ use std::cmp::Reverse;
 use baton_model::{Chunk, Config, Input, Limits, Pick, Sampling, Step};
 use bytemuck::{bytes_of, cast_slice};
 
+pub use self::chunks::Longer;
+use self::chunks::{StateChunk, StateChunks};
 pub use self::records::{Answer, RECORD_BYTES};
 use self::records::{Header, Read, Run, Split, Tile, Token};
 pub use self::runs::{Runs, head_tiles};
@@ -37,6 +40,8 @@ pub struct Sizes {
     pub slots: usize,
     /// The entries of the page list from the first that a longer chunk uses.
     pub prefill_pages: [usize; 2],
+    /// Counted only for a recurrent model.
+    pub longer: Longer,
 }
 
 /// The number of tokens for which a graph that serves `tokens` is planned.
@@ -66,6 +71,7 @@ pub struct Descriptor {
     read_tiles: Vec<Tile>,
     /// A latent model has these in place of splits and tiles.
     runs: Option<Runs>,
+    pub chunks: Option<StateChunks>,
     pages: Vec<u32>,
     pub keys: Keys,
 }
@@ -86,6 +92,7 @@ impl Descriptor {
             tiles: Vec::new(),
             read_tiles: Vec::new(),
             runs: config.latent.map(|_| Runs::new(config.heads, multiprocessors)),
+            chunks: config.recurrent.map(|_| StateChunks::default()),
             pages: Vec::new(),
             keys: Keys::default(),
         }
@@ -124,6 +131,7 @@ impl Descriptor {
                 * 2
                 * (rows + tokens / (PREFILL_ROWS / self.group) as usize + PART_ROUNDS * self.wave)
             + size_of::<Run>() * self.runs.as_ref().map_or(0, |runs| runs.most(tokens))
+            + size_of::<StateChunk>() * rows
             + size_of::<u32>() * rows * limits.context.div_ceil(PAGE_TOKENS) as usize
     }
 
@@ -169,6 +177,7 @@ impl Descriptor {
                     .unwrap_or(self.pages.len()),
                 self.pages.len(),
             ],
+            longer: self.chunks.as_mut().map(|chunks| chunks.describe(step)).unwrap_or_default(),
         }
     }
 
@@ -279,13 +288,14 @@ impl Descriptor {
     pub fn write(&self, to: &mut [u8], base: u64, answers: u64) -> usize {
         let mut end = size_of::<Header>();
         // Reads go first, as only they need eight-byte alignment.
-        let arrays: [&[u8]; 7] = [
+        let arrays: [&[u8]; 8] = [
             cast_slice(&self.reads),
             cast_slice(&self.tokens),
             cast_slice(&self.splits),
             cast_slice(&self.tiles),
             cast_slice(&self.read_tiles),
             self.runs.as_ref().map_or(&[], |runs| cast_slice(&runs.all)),
+            self.chunks.as_ref().map_or(&[], |chunks| cast_slice(&chunks.all)),
             cast_slice(&self.pages),
         ];
         let arrays = arrays.map(|bytes| {
@@ -300,7 +310,7 @@ impl Descriptor {
             self.splits.len(),
             self.tiles.len(),
             self.read_tiles.len(),
-            0,
+            self.chunks.as_ref().map_or(0, |chunks| chunks.lone),
         ];
         let header = Header { counts: counts.map(|count| count as u32), arrays, answers };
         to[..size_of::<Header>()].copy_from_slice(bytes_of(&header));

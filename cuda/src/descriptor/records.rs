@@ -6,11 +6,12 @@ use baton_model::{MAX_TOP_LOGPROBS, Picked};
 use bytemuck::{Pod, Zeroable};
 
 /// For the kernels to check.
-pub const RECORD_BYTES: [(&str, usize); 7] = [
+pub const RECORD_BYTES: [(&str, usize); 8] = [
     ("TOKEN_BYTES", size_of::<Token>()),
     ("SPLIT_BYTES", size_of::<Split>()),
     ("TILE_BYTES", size_of::<Tile>()),
     ("RUN_BYTES", size_of::<Run>()),
+    ("CHUNK_BYTES", size_of::<super::StateChunk>()),
     ("READ_BYTES", size_of::<Read>()),
     ("HEADER_BYTES", size_of::<Header>()),
     ("ANSWER_BYTES", size_of::<Answer>()),
@@ -97,7 +98,7 @@ pub(super) struct Read {
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub(super) struct Header {
     pub counts: [u32; 6],
-    pub arrays: [u64; 7],
+    pub arrays: [u64; 8],
     pub answers: u64,
 }
 

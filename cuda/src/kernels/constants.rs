@@ -47,6 +47,20 @@ constants! {
     LATENT_SHARED_STEPS: usize = 5;
     LATENT_THREADS: usize = 384;
 
+    /// One value head of one layer in a slot of recurrent state.
+    STATE_BYTES: usize = 67_840;
+    RECUR_THREADS: usize = 256;
+    /// Tokens that `scan` takes at a time, and the most chunks in a launch of it and of `solve`.
+    STRIDE_TOKENS: u32 = 64;
+    BATCH_CHUNKS: usize = 32;
+    /// What `solve` leaves for each key head and each value head of a stride.
+    SOLVED_KEY_BYTES: usize = 32_768;
+    SOLVED_VALUE_BYTES: usize = 33_408;
+    SOLVE_THREADS: usize = 512;
+    SOLVE_SHARED: usize = 192 << 10;
+    SCAN_THREADS: usize = 512;
+    SCAN_SHARED: usize = 227 << 10;
+
     /// Blocks that share a row of logits, and threads in each.
     SAMPLE_BLOCKS: usize = 8;
     SAMPLE_THREADS: usize = 512;

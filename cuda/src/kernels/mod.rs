@@ -21,6 +21,7 @@ const SOURCES: &[(&str, &str)] = &sources!(
     "decode.cu" "embed.cu" "exchange.cu" "gemm.cu" "gemv.cu" "merge.cu" "norm.cu" "pages.cu"
     "prefill.cu" "rotate.cu" "route.cu" "sample.cu" "widen.cu"
     "bias.cu" "compressed.cu" "latent.cu" "per_head.cu" "latent.cuh" "router.cuh"
+    "recur.cu" "scan.cu" "solve.cu" "delta.cuh" "strides.cuh"
     "experts.cuh" "layout.cuh" "numbers.cuh" "parts.cuh" "ptx.cuh" "rotary.cuh" "step.cuh"
     "cluster.cuh" "tiles.cuh" "wgmma.cuh"
 );
@@ -72,6 +73,9 @@ pub enum Module {
     Compressed,
     PerHead { fp8: bool },
     Latent,
+    Solve,
+    Scan,
+    Recur,
     Sample,
 }
 
@@ -97,6 +101,9 @@ impl Module {
             Self::Compressed => "compressed.cu",
             Self::PerHead { .. } => "per_head.cu",
             Self::Latent => "latent.cu",
+            Self::Solve => "solve.cu",
+            Self::Scan => "scan.cu",
+            Self::Recur => "recur.cu",
             Self::Sample => "sample.cu",
         }
     }
@@ -122,6 +129,9 @@ impl Module {
             Self::Compressed => &["norm_compressed"],
             Self::PerHead { .. } => &["absorb", "expand"],
             Self::Latent => &["attend_latent", "join_runs"],
+            Self::Solve => &["solve"],
+            Self::Scan => &["scan"],
+            Self::Recur => &["recur"],
             Self::Sample => &["sample"],
         }
     }
@@ -157,6 +167,9 @@ impl Module {
                     .into(),
             ),
         ];
+        if let Some(shape) = config.recurrent {
+            integers.extend([("KEY_HEADS", shape.key_heads), ("VALUE_HEADS", shape.value_heads)]);
+        }
         integers.extend(constants::ALL);
         integers.extend(crate::descriptor::RECORD_BYTES);
         if let Self::Gemm(product) | Self::Gemv { product, .. } = self {
@@ -217,6 +230,7 @@ pub fn compile_all(config: &Config) -> Result<()> {
             }
         });
     }
+    modules.extend(config.recurrent.iter().flat_map(|_| [Solve, Scan, Recur]));
     let dense = [Sink::Bf16, Sink::F32, Sink::Gate, Sink::Add].map(|sink| (false, sink));
     for (routed, sink) in dense.into_iter().chain([(true, Sink::Gate), (true, Sink::Add)]) {
         for fp8 in [false, true] {

@@ -38,8 +38,9 @@ impl Program {
     /// Attends, and returns the result in the precision asked for.
     pub(super) fn attend(&mut self, attending: Attending, fp8: bool) -> Result<Operand> {
         let Sizes { tokens, split_tokens, results, tiles, .. } = self.sizes;
-        let Config { layers, heads, head_dim, .. } = self.setting.config;
-        self.final_layer = attending.layer + 1 == layers;
+        let Config { heads, head_dim, .. } = self.setting.config;
+        self.final_layer =
+            attending.layer + self.recurred_layers + 1 == self.setting.config.all_layers();
         let width = heads * head_dim;
         let output = self.input(tokens, width, fp8)?;
         let results = [
@@ -139,7 +140,8 @@ impl Program {
         let (config, fp8_cache) = (&self.setting.config, self.setting.fp8_cache);
         let stage = layer_page_bytes(config, fp8_cache) / config.kv_heads;
         let stages = (DECODE_SHARED / stage - 2 * usize::from(fp8_cache)).min(MAX_DECODE_STAGES);
-        let looks_ahead = self.few() && !self.final_layer;
+        // Recurrent layers in between would push it out of L2.
+        let looks_ahead = self.few() && !self.final_layer && config.recurrent.is_none();
         let next_cache = self.cache(attending.layer + usize::from(looks_ahead))?;
         let arguments = self
             .rotating(attending, self.cache(attending.layer)?)?

@@ -3,7 +3,7 @@
 use baton_model::{Error, LatentWeights, Result};
 
 use super::products::Projection;
-use super::{Attending, Link, Operand, Parts, Program, grid, work};
+use super::{Attending, Link, Operand, Parts, Program, Recurring, grid, work};
 use crate::driver::Arguments;
 use crate::kernels::constants::{COUNTER_BYTES, PLAIN_THREADS, SAMPLE_BLOCKS, SAMPLE_THREADS};
 use crate::kernels::{Module, Sink};
@@ -16,6 +16,7 @@ use crate::workspace::{
 pub enum Mixing {
     Attention(Attending),
     Latent(usize, LatentWeights<u64, Matrix>),
+    Recurrent(Recurring),
 }
 
 /// What picks a layer's experts.
@@ -54,7 +55,7 @@ impl Program {
 
     pub fn project(&mut self, norm: u64, qkv: &Matrix) -> Result<()> {
         let projected = self.space(Space::Qkv, self.sizes.tokens * padded(qkv.columns) * 2)?;
-        self.project_normed(norm, Projection::new("qkv", qkv, Sink::Bf16), projected)
+        self.project_normed(norm, &[(Projection::new("qkv", qkv, Sink::Bf16), projected)])
     }
 
     pub fn add_bias(&mut self, bias: u64) -> Result<()> {
@@ -80,6 +81,7 @@ impl Program {
         let attended = match mixing {
             Mixing::Attention(attending) => self.attend(attending, fp8)?,
             Mixing::Latent(layer, weights) => self.attend_latent(layer, &weights, fp8)?,
+            Mixing::Recurrent(recurring) => self.recur(&recurring, fp8)?,
         };
         self.add(Projection::new("attention output", output, Sink::Add), attended)?;
         self.all_reduce(link)
@@ -152,11 +154,8 @@ impl Program {
         let reads = self.sizes.reads;
         let bytes = reads * padded(self.setting.config.vocab) * 4;
         let logits = self.space(Space::Logits, bytes)?;
-        self.project_normed(
-            norm,
-            Projection { by_reads: true, ..Projection::new("head", head, Sink::F32) },
-            logits,
-        )?;
+        let head = Projection { by_reads: true, ..Projection::new("head", head, Sink::F32) };
+        self.project_normed(norm, &[(head, logits)])?;
         let arguments = self.arguments().wide([logits, self.space(Space::Drawn, 0)?]);
         self.push(
             (Module::Sample, 0),
@@ -201,15 +200,21 @@ impl Program {
         Ok(())
     }
 
-    fn project_normed(&mut self, norm: u64, projection: Projection, output: u64) -> Result<()> {
-        if self.few() {
-            self.gemv(projection, self.residual()?, norm, output);
-            return Ok(());
+    /// Projects the same rows of the normed stream to each of the outputs.
+    pub(super) fn project_normed(&mut self, weight: u64, all: &[(Projection, u64)]) -> Result<()> {
+        let wants = |fp8| all.iter().any(|(projection, _)| projection.matrix.fp8 == fp8);
+        let (plain, quantised, by_reads) = (wants(false), wants(true), all[0].0.by_reads);
+        self.norm(Norm { weight, plain, quantised, by_reads, ..Norm::default() })?;
+        for &(projection, output) in all {
+            if self.few() {
+                self.gemv(projection, self.residual()?, weight, output);
+            } else {
+                let (rows, hidden) = (self.rows(projection), self.setting.config.hidden);
+                let input = self.input(rows, hidden, projection.matrix.fp8)?;
+                self.gemm(projection, self.cut(projection, false), input, [output, 0])?;
+            }
         }
-        self.norm(Norm { by_reads: projection.by_reads, ..Norm::before(norm, projection.matrix) })?;
-        let input =
-            self.input(self.rows(projection), self.setting.config.hidden, projection.matrix.fp8)?;
-        self.gemm(projection, self.cut(projection, false), input, [output, 0])
+        Ok(())
     }
 
     /// A step of few tokens takes the residual stream and `norm`, and any other `normed`.

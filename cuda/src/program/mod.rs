@@ -6,6 +6,7 @@
 
 mod attention;
 mod blocks;
+mod delta;
 mod gemm;
 mod gemv;
 mod group;
@@ -25,6 +26,7 @@ use crate::workspace::{Space, Workspace, operand_bytes};
 
 pub use attention::Attending;
 pub use blocks::{Mixing, Router};
+pub use delta::Recurring;
 pub use gemm::Tactic;
 pub use gemv::few_tokens;
 pub use group::{Link, Post};
@@ -71,6 +73,7 @@ pub struct Setting {
     pub workspace: Workspace,
     pub rotary_frequencies: u64,
     pub pages: usize,
+    pub state_slots: usize,
     pub fp8_cache: bool,
     /// Steps of up to so many tokens use `gemv`.
     pub few_tokens: usize,
@@ -94,6 +97,8 @@ pub struct Program {
     parcel_bytes: usize,
     /// In the last layer, only the tokens that are read need attention and experts.
     final_layer: bool,
+    /// Recurrent layers so far.
+    recurred_layers: usize,
     /// Layers of experts so far.
     routed_layers: usize,
     /// The bias and the load counters of the last one's router, or null.
@@ -127,6 +132,7 @@ impl Program {
             reductions: 0,
             parcel_bytes: 0,
             final_layer: false,
+            recurred_layers: 0,
             routed_layers: 0,
             router: [0; 2],
         }
@@ -137,6 +143,7 @@ impl Program {
         self.launches.clear();
         (self.sizes, self.keys, self.parts) = (sizes, keys, Parts::default());
         (self.reductions, self.final_layer, self.routed_layers) = (0, false, 0);
+        self.recurred_layers = 0;
     }
 
     /// Closes a timed list with a kernel that marks its end.

@@ -1,4 +1,4 @@
-//! The cache as transfers see it: through host memory, through CUDA IPC, or through NCCL.
+//! The cache, or the recurrent states, as transfers see it: through host memory, through CUDA IPC, or through NCCL.
 
 mod lane;
 mod pair;
@@ -12,7 +12,7 @@ use baton_model::{
 
 use self::lane::{Geometry, Lane, Side};
 use crate::driver::{Buffer, Communicator, Gpu, Mapped, Pinned};
-use crate::kernels::constants::PAGE_TOKENS;
+use crate::kernels::constants::{PAGE_TOKENS, STATE_BYTES};
 use crate::program::Setting;
 use crate::workspace::{Space, layer_page_bytes};
 
@@ -56,12 +56,40 @@ pub struct Store {
 }
 
 impl Store {
-    pub fn new(gpu: &Gpu, setting: &Setting) -> Result<Self> {
+    pub fn of_pages(gpu: &Gpu, setting: &Setting) -> Result<Self> {
         let Config { layers, first_kv_head: first_head, kv_heads: heads, head_dim, .. } =
             setting.config;
         let head_bytes = layer_page_bytes(&setting.config, setting.fp8_cache) / heads;
         let geometry = Geometry { layers, pages: setting.pages, first_head, heads, head_bytes };
-        let cache = setting.workspace.get(Space::Cache).clone();
+        let element = if setting.fp8_cache { "fp8" } else { "bf16" };
+        let format = format!("{element} in swizzled heads of {head_dim}");
+        Self::new(gpu, setting, Space::Cache, geometry, format, PAGE_TOKENS)
+    }
+
+    /// Its pages are slots, and its heads are value heads.
+    pub fn of_states(gpu: &Gpu, setting: &Setting) -> Result<Self> {
+        let shape = setting.config.recurrent;
+        let shape = shape.ok_or_else(|| Error::Step("the model has no recurrent state".into()))?;
+        let geometry = Geometry {
+            layers: shape.layers,
+            pages: setting.state_slots,
+            first_head: shape.first_key_head * shape.group(),
+            heads: shape.value_heads,
+            head_bytes: STATE_BYTES,
+        };
+        Self::new(gpu, setting, Space::States, geometry, "f32 as a product's sums".into(), 0)
+    }
+
+    fn new(
+        gpu: &Gpu,
+        setting: &Setting,
+        space: Space,
+        geometry: Geometry,
+        format: String,
+        page_tokens: u32,
+    ) -> Result<Self> {
+        let Geometry { layers, first_head, heads, head_bytes, .. } = geometry;
+        let cache = setting.workspace.get(space).clone();
         cache.put(geometry.bytes(), &[SEAL])?;
         gpu.wait()?;
         let lane = |_| {
@@ -71,11 +99,8 @@ impl Store {
         };
         let lanes = (0..LANES).map(lane).collect::<Result<_>>()?;
         let layout = CacheLayout {
-            format: format!(
-                "{} in swizzled heads of {head_dim}",
-                if setting.fp8_cache { "fp8" } else { "bf16" }
-            ),
-            page_tokens: PAGE_TOKENS,
+            format,
+            page_tokens,
             head_bytes: layers * head_bytes,
             heads: first_head..first_head + heads,
         };

@@ -18,6 +18,7 @@ pub const FP8: Shapes = Shapes {
     expert_groups: None,
     shared: [false; 2],
     latent: None,
+    recurrent: None,
 };
 /// Deeper than one round of any kernel's threads, with heads narrower than a scale.
 const FP8_WIDE: Shapes = Shapes {
@@ -89,7 +90,7 @@ const BOTH_CACHES: [Shapes; 6] = [
 
 /// Runs the steps on both back ends, and fails if any row of what `block` adds is further from the
 /// reference than rounding explains.
-fn compare(block: Block, all: &[Shapes], steps: &[Vec<Slice>]) {
+pub fn compare(block: Block, all: &[Shapes], steps: &[Vec<Slice>]) {
     let mut failures = Vec::new();
     for &shapes in all {
         // Rounding the input of the last product to FP8 costs 2.7% on average.
@@ -163,7 +164,7 @@ fn routing_in_groups_and_shared_experts_match_the_cpu() {
 }
 
 /// Steps from lists of (row, new tokens), each row going on from where it was.
-fn continuing(steps: impl IntoIterator<Item = Vec<(u32, u32)>>) -> Vec<Vec<Slice>> {
+pub fn continuing(steps: impl IntoIterator<Item = Vec<(u32, u32)>>) -> Vec<Vec<Slice>> {
     let mut lengths = std::collections::HashMap::new();
     let mut slice = |(row, tokens)| {
         let length = lengths.entry(row).or_insert(0);

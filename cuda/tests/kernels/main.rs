@@ -2,6 +2,7 @@
 //! memory starts as NaN, so reading anything unwritten fails.
 
 mod blocks;
+mod delta;
 mod edges;
 mod rig;
 mod sampling;

@@ -10,9 +10,12 @@ use baton_cuda::Cuda;
 use baton_model::seeded::{vector, weight};
 use baton_model::{
     Backend, Chunk, Config, Dtype, ExpertGroups, HeadNorms, Input, Latent, LatentWeights, Limits,
-    MlpWeights, Page, Picked, Read, Result, Routing, Row, Shard, Step, Tensor, Weight,
+    MlpWeights, Page, Picked, Read, Recurrent, Result, Routing, Row, Shard, Snapshots, Step,
+    Tensor, Weight,
 };
 use half::bf16;
+
+use crate::delta::{self, Delta};
 
 const ROWS: u32 = 260;
 const CONTEXT: u32 = 4096;
@@ -35,12 +38,14 @@ pub struct Shapes {
     /// Whether there is a shared expert, and whether it has a gate.
     pub shared: [bool; 2],
     pub latent: Option<Latent>,
+    pub recurrent: Option<Recurrent>,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub enum Block {
     Embed,
     Attention,
+    Recurrent,
     Dense,
     Experts,
     /// A router with the wrong layer's MLPs.
@@ -58,11 +63,19 @@ pub struct Slice {
     pub sampled: bool,
     /// Its tokens embed as NaN.
     pub poisoned: bool,
+    pub snapshots: Snapshots,
 }
 
 impl Slice {
     pub fn new(row: u32, positions: Range<u32>) -> Self {
-        Self { row, positions, reads: Vec::new(), sampled: false, poisoned: false }
+        Self {
+            row,
+            positions,
+            reads: Vec::new(),
+            sampled: false,
+            poisoned: false,
+            snapshots: Snapshots::default(),
+        }
     }
 }
 
@@ -74,7 +87,7 @@ impl Shapes {
             shard: Shard::ALONE,
             first_kv_head: 0,
             gated: false,
-            recurrent: None,
+            recurrent: self.recurrent,
             expert_layers: 1,
             expert_groups: self.expert_groups,
             shared_inner: if self.shared[0] { self.inner } else { 0 },
@@ -135,6 +148,7 @@ struct Layer<B: Backend> {
     qkv: B::Matrix,
     head_norms: Option<HeadNorms<B::Vector>>,
     latent: Option<LatentWeights<B::Vector, B::Matrix>>,
+    delta: Option<Delta<B>>,
     output: B::Matrix,
     dense: B::Mlps,
     router: B::Matrix,
@@ -166,6 +180,7 @@ impl<B: Backend> Layer<B> {
             norm: device.vector(&norm)?,
             qkv: device.matrix(&qkv.collect::<Vec<_>>())?,
             latent: shapes.latent.map(|latent| Self::latent(shapes, latent, device)).transpose()?,
+            delta: shapes.recurrent.map(|shape| delta::layer(shapes, shape, device)).transpose()?,
             bias: shapes.expert_groups.map(|_| bias),
             head_norms: shapes.head_norms.then_some(HeadNorms { query, key }),
             output: device.matrix(&[weight("o", dtype, hidden, heads * value, 1.0)])?,
@@ -216,6 +231,11 @@ impl<B: Backend> Layer<B> {
                 }
                 device.add_attended(&self.output)
             }
+            Block::Recurrent => {
+                let (weights, output) = self.delta.as_ref().expect("the shapes are recurrent");
+                device.recur(1, &self.norm, weights)?;
+                device.add_attended(output)
+            }
             Block::Dense => device.add_dense(&self.norm, &self.dense),
             Block::Experts => {
                 device.route(&self.norm, &self.router, self.bias.as_ref())?;
@@ -261,7 +281,7 @@ impl<B: Backend> Rig<B> {
                 context: CONTEXT,
                 step_tokens: shapes.step_tokens,
                 step_reads: 300,
-                snapshots: 0,
+                snapshots: 8,
             })
             .unwrap();
         let tactics = device.tune().unwrap();
@@ -297,7 +317,7 @@ impl<B: Backend> Rig<B> {
                 input: if slice.sampled { Input::Sampled } else { Input::Tokens(ids.collect()) },
                 new_pages: pages.map(|index| self.page(row, index)).collect(),
                 reads: slice.reads.clone(),
-                snapshots: Default::default(),
+                snapshots: slice.snapshots,
             }
         };
         let step =
