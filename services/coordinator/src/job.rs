@@ -116,7 +116,7 @@ pub enum Failure {
     /// Worth retrying.
     #[error("the coordinator is shutting down")]
     Stopped,
-    /// Not worth retrying. The cause may quote the grammar, so it is only for the caller.
+    /// Not worth retrying.
     #[error("the grammar cannot go on: {0}")]
     Grammar(String),
     /// A fault in the cluster, not in the job.

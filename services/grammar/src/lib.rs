@@ -1,6 +1,6 @@
 //! Grammars over a checkpoint's tokens, by llguidance. The gateway checks a request's grammar with
-//! the same code by which a worker follows it. Every call may take milliseconds, and an error may
-//! quote the grammar.
+//! the same code by which a worker follows it. Every call may take milliseconds. An error in
+//! compiling may quote the grammar; a [`Matcher`]'s never quotes it or the output.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -9,6 +9,8 @@ use baton_model::read_json;
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{ParserFactory, token_bytes_from_tokenizer_json};
+
+const TOO_COMPLEX: &str = "it is too complex to follow, or no token fits it";
 
 /// Compiles grammars for one vocabulary.
 pub struct Grammars {
@@ -63,12 +65,15 @@ pub struct Next {
 impl Matcher {
     /// Takes the output's next tokens, each of which was allowed.
     pub fn take(&mut self, tokens: &[u32]) -> Result<(), String> {
-        tokens.iter().try_for_each(|&token| self.matcher.consume_token(token)).map_err(explain)
+        tokens
+            .iter()
+            .try_for_each(|&token| self.matcher.consume_token(token))
+            .or(Err(TOO_COMPLEX.into()))
     }
 
     /// Works out what may follow. Some token may, or else the end.
     pub fn peek(&mut self) -> Result<Next, String> {
-        let mut mask = self.matcher.compute_mask_or_eos().map_err(explain)?;
+        let mut mask = self.matcher.compute_mask_or_eos().or(Err(TOO_COMPLEX))?;
         let may_end = mask.is_allowed(self.vocab as u32);
         mask.disallow_token(self.vocab as u32);
         Ok(Next { allowed: mask.as_slice()[..self.vocab.div_ceil(32)].into(), may_end })

@@ -42,7 +42,8 @@ impl Library {
 
     fn compile(&self, lark: &str) -> Result<Matcher, String> {
         let grammars = self.grammars.get_or_init(|| Grammars::load(&self.folder, self.vocab));
-        grammars.as_ref()?.matcher(lark)
+        // The cause may quote the grammar, and a failure is logged.
+        Ok(grammars.as_ref()?.matcher(lark).or(Err("it does not compile"))?)
     }
 }
 

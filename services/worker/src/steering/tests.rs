@@ -71,9 +71,13 @@ fn a_grammar_goes_on_for_min_tokens_as_far_as_it_can() {
 }
 
 #[test]
-fn a_grammar_that_cannot_go_on_says_why() {
-    for (lark, cause) in [("start: missing", "missing"), ("start: <[11]> \"a\"", "would stop")] {
+fn a_grammar_that_cannot_go_on_says_why_without_quoting_it() {
+    for (lark, cause) in [
+        ("start: secret", "not compile"),
+        ("start: /zsecret/", "no token fits"),
+        ("start: <[11]> \"a\"", "would stop"),
+    ] {
         let error = guide(grammar(lark), &[8], 0).steering().unwrap_err();
-        assert!(error.contains(cause), "{error}");
+        assert!(error.contains(cause) && !error.contains("secret"), "{error}");
     }
 }
