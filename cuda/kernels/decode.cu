@@ -20,6 +20,7 @@ struct Arguments : Launch {
     const u8* next_cache;  // of the next layer
     int stages;
     int pages_ahead;
+    int early_blocks;  // that start while memory is idle
     int beside_prefill;  // which has awaited the same inputs, and may still be running
 };
 
@@ -27,6 +28,7 @@ struct Shared {
     Barrier landed[MAX_DECODE_STAGES];
     uint4 queries[8 * HALVES][HEAD_LANES + 1];
     uint4 own[2][HEAD_LANES];  // key and value
+    Eight gates[GATED ? GROUP : 1][HEAD_LANES];
     float reference[WARPS][GROUP], total[WARPS][GROUP];
 };
 
@@ -87,6 +89,8 @@ DEVICE void prepare(const Arguments& a, Shared& shared, const Rotation& rotation
     uint4 queries[ROUNDS] = {}, own = {};
     UNROLL for (int i = 0; i < ROUNDS; i++)
         if (int head = first_head + i * AT_ONCE; head < GROUP) queries[i] = load_piece(row, kv_head * GROUP + head, piece);
+    if (GATED) UNROLL for (int i = 0; i < ROUNDS; i++)
+        if (int head = first_head + i * AT_ONCE; head < GROUP) shared.gates[head][piece] = load_gates(row, kv_head * GROUP + head, piece);
     int warp = threadIdx.x / 32;
     if (holds_token && warp == 0) own = load_piece(row, HEADS + kv_head, piece);
     if (holds_token && warp == 1) own = load_value_piece(row, kv_head, piece);
@@ -112,9 +116,9 @@ DEVICE void widen(const u8* narrow, u8* wide) {
 // warp would weigh by zero.
 DEVICE void insert(const Arguments& a, const Shared& shared, u64 page, u8* staged, int line) {
     int part = threadIdx.x % 32 / HEAD_LANES, piece = threadIdx.x % HEAD_LANES;
-    if (part < 2) {
-        int offset = part * VALUES + key_offset(line, piece);
-        store_cached(a.cache, page + offset, *(uint4*)(staged + offset) = shared.own[part][piece]);
+    for (int half = part; half < 2; half += 32 / HEAD_LANES) {
+        int offset = half * VALUES + key_offset(line, piece);
+        store_cached(a.cache, page + offset, *(uint4*)(staged + offset) = shared.own[half][piece]);
     }
     for (int rest = line + 1 + part; rest <= (line | (WARP_KEYS - 1)); rest += 32 / HEAD_LANES)
         *(uint4*)(staged + VALUES + key_offset(rest, piece)) = {};
@@ -146,6 +150,7 @@ DEVICE void store(const Arguments& a, Shared& shared, const Attention& attention
             UNROLL for (int i = 0; i < 8; i++) sum.at[i] += share * part.at[i];
         }
         sum = sum.times(reciprocal(total));
+        if (GATED) UNROLL for (int i = 0; i < 8; i++) sum.at[i] *= shared.gates[head][piece].at[i];
         // Threads past the last head repeat it, as a whole warp must quantise.
         head += kv_head * GROUP;
         if (HEAD_IS_SPAN && whole) {
@@ -180,6 +185,8 @@ KERNEL __launch_bounds__(THREADS) decode(ARGUMENTS a) {
         shared.landed[threadIdx.x].init(1), publish_barriers();
         fetch(threadIdx.x, pages[threadIdx.x], threadIdx.x);
     }
+    if (int page = threadIdx.x; blockIdx.x < a.early_blocks && page >= a.stages && page < min(2 * a.stages, split.pages))
+        prefetch(a.cache + page_offset(pages[page], kv_head) / SHRINK, STAGE);
     u64 last_page = page_offset(pages[split.pages - 1], kv_head);
     Rotation rotation(a.rotary, split.position);
     if (!a.beside_prefill) a.await_inputs();

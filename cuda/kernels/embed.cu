@@ -1,11 +1,12 @@
 // Starts the residual stream. One block a token.
 #include "layout.cuh"
+#include "parts.cuh"
 #include "step.cuh"
 
 struct Arguments : Launch {
     Matrices table;
     const int* drawn;  // each row's last sampled token
-    Eight* residual;
+    Stream residual;
 };
 
 KERNEL embed(ARGUMENTS a) {
@@ -14,10 +15,13 @@ KERNEL embed(ARGUMENTS a) {
     if (blockIdx.x >= a.step->tokens) return;
     int id = a.step->token[blockIdx.x].id, row = interleaved(id < 0 ? a.drawn[~id] : id);
     const u8* panel = a.table.blocks + (u64)(row / BLOCK_LINES) * (HIDDEN / 64) * BLOCK;
-    for (int piece = threadIdx.x; piece < HIDDEN / 8; piece += blockDim.x) {
-        uint4 packed = *(const uint4*)(panel + piece / 8 * BLOCK + swizzled(row % BLOCK_LINES, piece));
-        a.residual[(u64)blockIdx.x * (HIDDEN / 8) + piece] = Eight::from_bf16(packed).times(EMBEDDING_SCALE);
-    }
+    auto load = [&](int piece) {
+        return Eight::from_bf16(*(const uint4*)(panel + piece / 8 * BLOCK + swizzled(row % BLOCK_LINES, piece))).times(EMBEDDING_SCALE);
+    };
+    float squares = 0;
+    for (int piece = threadIdx.x; piece < PIECES; piece += PLAIN_THREADS) squares += load(piece).squares();
+    squares = sum_over_block(squares);
+    for (int piece = threadIdx.x; piece < PIECES; piece += PLAIN_THREADS) a.residual.store(blockIdx.x, piece, load(piece), squares);
 }
 
 // Marks the end of a timed step.

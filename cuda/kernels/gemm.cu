@@ -28,7 +28,8 @@ struct Arguments : Launch {
     int by_reads;
     int band;     // tiles are numbered down so many row tiles before they go across
     int stage_rows;  // 64 will do if there are no more
-    int warms_up;  // nearly every expert will have rows
+    const u8* unasked;
+    u64 unasked_bytes;
 };
 
 DEVICE Assignment assignment(const Arguments& a, const Work& work, int row) {
@@ -231,16 +232,14 @@ struct Pipeline {
     }
 };
 
-// Memory is idle while the experts are being chosen, so a block asks L2 for the tile that it will
-// take first if all are. It asks slowly, as a long queue would hold up the choosing.
-DEVICE void warm_up(const Arguments& a, const volatile bool& chosen) {
-    constexpr int PANELS = 4, MOST = 64, PAUSE_CYCLES = 150;
-    u32 across = div_ceil(a.columns, 128), expert = blockIdx.x / (a.band * across) * a.band + blockIdx.x % a.band;
-    if (expert >= LOCAL_EXPERTS) return;
-    const u8* tile = a.weights.blocks + (expert * a.weights.panels + blockIdx.x / a.band % across * PANELS) * a.depth * BLOCK;
-    for (int i = 0; i < min(MOST, PANELS * a.depth) && !chosen; i++) {
-        prefetch(tile + (u64)(i % PANELS * a.depth + i / PANELS) * BLOCK, BLOCK);
-        for (u32 begun = clock(); (u32)clock() - begun < PAUSE_CYCLES && !chosen;) __nanosleep(50);
+// Memory is idle while the experts are being chosen, so L2 is asked for the first ones' weights.
+// It is asked slowly, as a long queue would hold up the choosing.
+template <class Chosen>
+DEVICE void fetch_unasked(const Arguments& a, Chosen chosen) {
+    constexpr int PAUSE_CYCLES = 150;
+    for (u32 at = blockIdx.x * BLOCK; at < a.unasked_bytes && !chosen(); at += gridDim.x * BLOCK) {
+        prefetch(a.unasked + at, BLOCK);
+        for (u32 begun = clock(); (u32)clock() - begun < PAUSE_CYCLES && !chosen();) __nanosleep(20);
     }
 }
 
@@ -258,7 +257,7 @@ DEVICE void gemm(const Arguments& a) {
         __shared__ volatile bool chosen;
         if (threadIdx.x == 0) chosen = false;
         __syncthreads();
-        if (warp == 2 && a.warms_up && one_lane()) warm_up(a, chosen);
+        if (warp == 2 && one_lane()) fetch_unasked(a, [] { return chosen; });
         __syncwarp();
         a.await_inputs();
         if (threadIdx.x == 0) chosen = true;
@@ -278,6 +277,7 @@ DEVICE void gemm(const Arguments& a) {
         a.await_inputs();
         if (warp % 4 == 1 && (FP8 || !GATHERS)) pipeline.load_inputs(a);
         if (warp % 4 >= 2 && GATHERS) pipeline.gather_rows(a);
+        if (warp % 4 == 2 && SINK == STORE_F32 && one_lane()) fetch_unasked(a, [] { return false; });
     }
 }
 

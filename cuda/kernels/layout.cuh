@@ -19,8 +19,8 @@ static_assert(PAGE_TOKENS == BLOCK_LINES);
 constexpr int HEAD_BLOCKS = HEAD_DIM / 64, PAGE_HEAD_BYTES = 2 * HEAD_BLOCKS * BLOCK;
 constexpr int GROUP = HEADS / KV_HEADS, QUERY_WIDTH = HEADS * HEAD_DIM;
 // Whether whoever holds a head can quantise it.
-constexpr bool HEAD_IS_SPAN = HEAD_DIM == 128;
-constexpr int QKV_WIDTH = QUERY_WIDTH + 2 * KV_HEADS * HEAD_DIM;
+constexpr bool HEAD_IS_SPAN = HEAD_DIM % 128 == 0;
+constexpr int QKV_WIDTH = (GATED ? 2 : 1) * QUERY_WIDTH + 2 * KV_HEADS * HEAD_DIM;
 
 DEVICE u64 page_offset(int page, int kv_head) { return ((u64)page * KV_HEADS + kv_head) * PAGE_HEAD_BYTES; }
 

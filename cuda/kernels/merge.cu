@@ -19,8 +19,10 @@ DEVICE void merge(const Arguments& a) {
     int quad = warp % SPANS * 32 + threadIdx.x % 32;
     bool real = row < a.step->tokens && quad < QUERY_WIDTH / 4;
     Token token = real ? a.step->token[row] : Token{};
-    a.await_inputs();
-    if (!real || (token.splits ? token.splits == 1 && HEAD_IS_SPAN : !a.unquantised.values)) return;
+    // A warp that waited for nothing would keep the next kernel off its multiprocessor.
+    bool idle = !real || (token.splits ? token.splits == 1 && HEAD_IS_SPAN : !a.unquantised.values);
+    if (!idle || warp == 0) a.await_inputs();
+    if (idle) return;
 
     float4 sum = token.splits ? float4{} : unpack_bf16(a.unquantised.at<uint2>(row, quad * 8, QUERY_WIDTH / 64));
     float reference = MINUS_INFINITY, total = token.splits ? 0 : 1;

@@ -6,16 +6,16 @@
 constexpr int THREADS = PLAIN_THREADS, ROUNDS = div_ceil(PIECES, THREADS);
 
 struct Arguments : Launch {
-    Eight* residual;
+    Stream residual;
     Parts parts;
     const Eight* weight;  // null to add and no more
     Operand plain, quantised;  // the result in bf16 and in FP8, each if wanted
     int* counts;          // if experts come next, their counters to clear
     int by_reads;  // rows are the step's reads, and the stream is left as it was
+    int discards;  // the parts
 };
 
 KERNEL __launch_bounds__(THREADS, ROUNDS == 1 ? 4 : 2) norm_rows(ARGUMENTS a) {
-    __shared__ float warp_squares[THREADS / 32];
     a.admit_next();
     // Backwards, so that it starts on what the last product left in L2 and ends where the next starts.
     u64 row = gridDim.x - 1 - blockIdx.x;
@@ -27,25 +27,24 @@ KERNEL __launch_bounds__(THREADS, ROUNDS == 1 ? 4 : 2) norm_rows(ARGUMENTS a) {
     if (!real) return;
 
     Eight x[ROUNDS] = {}, weight[ROUNDS] = {};
-    float squares = 0;
+    float squares = 0, unit = a.residual.scales[token];
     u32 parts = a.parts.of(token);
     UNROLL for (int round = 0; round < ROUNDS; round++) {
         int piece = round * THREADS + threadIdx.x;
         if (piece >= PIECES) break;
-        x[round] = a.residual[token * PIECES + piece];
+        uint4 packed = a.residual.rows[token * PIECES + piece];
         Eight added = a.parts.sum(token, parts, piece);
+        x[round] = Eight::from_f16(packed).times(unit);
         UNROLL for (int i = 0; i < 8; i++) x[round].at[i] += RESIDUAL_SCALE * added.at[i];
-        if (parts && !a.by_reads) a.residual[token * PIECES + piece] = x[round];
         squares += x[round].squares();
         if (a.weight) weight[round] = a.weight[piece];
     }
+    squares = sum_over_block(squares);
+    UNROLL for (int round = 0; round < ROUNDS; round++)
+        if (int piece = round * THREADS + threadIdx.x; piece < PIECES && parts && !a.by_reads) a.residual.store(token, piece, x[round], squares);
+    if (a.discards) a.parts.discard(token);
     if (!a.weight) return;
 
-    squares = sum_over<32>(squares);
-    if (threadIdx.x % 32 == 0) warp_squares[threadIdx.x / 32] = squares;
-    __syncthreads();
-    squares = 0;
-    UNROLL for (int warp = 0; warp < THREADS / 32; warp++) squares += warp_squares[warp];
     float inverse = rsqrtf(squares * (1.0f / HIDDEN) + NORM_EPS);
 
     UNROLL for (int round = 0; round < ROUNDS; round++) {

@@ -55,6 +55,14 @@ struct alignas(16) Eight {
         return {low_bf16(p.x), high_bf16(p.x), low_bf16(p.y), high_bf16(p.y),
                 low_bf16(p.z), high_bf16(p.z), low_bf16(p.w), high_bf16(p.w)};
     }
+    DEVICE static Eight from_f16(uint4 p) {
+        Eight x;
+        UNROLL for (int i = 0; i < 4; i++)
+            asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
+                : "=f"(x.at[2 * i]), "=f"(x.at[2 * i + 1])
+                : "r"((&p.x)[i]));
+        return x;
+    }
     DEVICE Eight times(float factor) const {
         Eight scaled;
         UNROLL for (int i = 0; i < 8; i++) scaled.at[i] = at[i] * factor;
@@ -73,6 +81,7 @@ struct alignas(16) Eight {
     DEVICE uint4 to_bf16() const {
         return {pack_bf16(at[0], at[1]), pack_bf16(at[2], at[3]), pack_bf16(at[4], at[5]), pack_bf16(at[6], at[7])};
     }
+    DEVICE uint4 to_f16() const { return {pack_f16(at[0], at[1]), pack_f16(at[2], at[3]), pack_f16(at[4], at[5]), pack_f16(at[6], at[7])}; }
     DEVICE uint2 to_fp8() const { return {pack_fp8(at[0], at[1], at[2], at[3]), pack_fp8(at[4], at[5], at[6], at[7])}; }
 };
 
@@ -84,6 +93,7 @@ DEVICE float power_of_two(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
 }
+DEVICE float logistic(float x) { return reciprocal(1 + __expf(-x)); }
 DEVICE float silu(float x) {
     float half = 0.5f * x, tanh;
     asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(half));

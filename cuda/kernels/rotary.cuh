@@ -3,6 +3,8 @@
 #include "layout.cuh"
 
 constexpr int HEAD_LANES = HEAD_DIM / 8;
+// So many pieces of a head turn together with as many after them. The rest do not turn.
+constexpr int PAIRED_LANES = ROTARY_PAIRS / 8;
 
 struct Rotary {
     const float* frequencies;
@@ -26,12 +28,12 @@ struct Rotation {
 
     DEVICE Rotation(const Rotary& rotary, int position) : normed(rotary.query_norm) {
         int piece = threadIdx.x % HEAD_LANES;
-        Eight frequency = ((const Eight*)rotary.frequencies)[piece % (HEAD_LANES / 2)];
+        Eight frequency = piece < 2 * PAIRED_LANES ? ((const Eight*)rotary.frequencies)[piece % PAIRED_LANES] : Eight{};
         query_norm = key_norm = {1, 1, 1, 1, 1, 1, 1, 1};
         if (normed) query_norm = ((const Eight*)rotary.query_norm)[piece], key_norm = ((const Eight*)rotary.key_norm)[piece];
         UNROLL for (int i = 0; i < 8; i++) {
             float2 by = turn(position, frequency.at[i]);
-            cosine.at[i] = by.x, sine.at[i] = piece < HEAD_LANES / 2 ? -by.y : by.y;
+            cosine.at[i] = by.x, sine.at[i] = piece < PAIRED_LANES ? -by.y : by.y;
         }
     }
 
@@ -41,7 +43,7 @@ struct Rotation {
         if (normed) x = x.times(inverse_rms(sum_over<HEAD_LANES>(x.squares())));
         UNROLL for (int i = 0; i < 8; i++) {
             float own = x.at[i] * (is_key ? key_norm.at[i] : query_norm.at[i]);
-            x.at[i] = own * cosine.at[i] + __shfl_xor_sync(ALL_LANES, own, HEAD_LANES / 2) * sine.at[i];
+            x.at[i] = own * cosine.at[i] + __shfl_xor_sync(ALL_LANES, own, PAIRED_LANES) * sine.at[i];
         }
         return x.to_bf16();
     }
@@ -49,6 +51,13 @@ struct Rotation {
 
 // A piece of one head of a token's queries, keys and values.
 DEVICE uint4 load_piece(const bf16* row, int head, int piece) { return __ldcg((const uint4*)(row + head * HEAD_DIM) + piece); }
+
+// What multiplies a piece of what a query head attended, if GATED.
+DEVICE Eight load_gates(const bf16* row, int head, int piece) {
+    Eight gates = Eight::from_bf16(load_piece(row, HEADS + 2 * KV_HEADS + head, piece));
+    UNROLL for (int i = 0; i < 8; i++) gates.at[i] = logistic(gates.at[i]);
+    return gates;
+}
 
 // The eight channels that a stored piece of a value holds.
 DEVICE uint4 load_value_piece(const bf16* row, int kv_head, int piece) {

@@ -7,8 +7,6 @@ constexpr int LOGITS_PER_LANE = div_ceil(EXPERTS + SHARED_GATED, 32), ROUTER_WID
 using Logits = float[LOGITS_PER_LANE];
 using Keys = u32[LOGITS_PER_LANE];  // zero for an expert that cannot be picked
 
-DEVICE float logistic(float x) { return reciprocal(1 + __expf(-x)); }
-
 DEVICE u32 largest_key(const Keys& keys) {
     u32 best = 0;
     UNROLL for (int i = 0; i < LOGITS_PER_LANE; i++) best = max(best, keys[i]);

@@ -58,8 +58,8 @@ struct Read {
     int token, row;
     int given;     // negative to draw
     int logprobs;  // negative for none
-    float temperature, top_p;
-    u32 top_k, padding;
+    float temperature, top_p, min_p;
+    u32 top_k;
 };
 
 struct Answer {
@@ -71,6 +71,7 @@ struct Answer {
 
 struct Step {
     int tokens, reads, splits, tiles, read_tiles, lone_chunks;
+    int steered;  // its draws wait for a launch that brings the steerings
     const Read* read;
     const Token* token;
     const Split* split;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use baton_model::{
     Backend, Config, DeltaWeights, Error, ExpertLoad, Forward, HeadNorms, LatentWeights, Limits,
-    MlpWeights, PageStore, Peers, Picked, Profile, Result, Shape, Step, Strategy, Weight,
+    MlpWeights, PageStore, Peers, Picked, Profile, Result, Shape, Steering, Step, Strategy, Weight,
 };
 
 use crate::descriptor::{Descriptor, bucket};
@@ -206,6 +206,10 @@ impl Backend for Cuda {
         self.enqueue(step, forward)
     }
 
+    fn steer(&mut self, steerings: &[Steering]) -> Result<()> {
+        self.enqueue_draws(steerings)
+    }
+
     fn finish(&mut self) -> Result<Vec<Picked>> {
         self.dequeue()
     }
@@ -241,11 +245,7 @@ impl Backend for Cuda {
         self.program.settle()?;
         self.library.require(self.program.modules())?;
         self.run(first, false)?;
-        self.program
-            .setting
-            .workspace
-            .get(Space::Residual)
-            .read(0, self.queue.tokens * self.estimate.config.hidden)
+        self.program.read_stream()
     }
 
     fn embed(&mut self, table: &Matrix) -> Result<()> {

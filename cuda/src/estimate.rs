@@ -104,12 +104,13 @@ fn check_shapes(config: &Config) -> Result<()> {
     let (group, ranks) = (heads / config.kv_heads, config.shard.ranks as usize);
     let (experts, top_k) = (routed_experts(config), token_experts(config));
     let inner = config.routing.map_or(0, |routing| routing.inner);
+    let turned = 2 * config.rotary_frequencies.len();
     let mut needs = vec![
         (hidden % 64 == 0, "a hidden size of 64n", hidden),
         (experts <= 1024, "at most 1,024 experts", experts),
         (top_k <= 32, "at most 32 experts a token", top_k),
         ([0, inner].contains(&shared_inner), "a shared expert as wide as the others", shared_inner),
-        ((20..=1 << 19).contains(&vocab), "a vocabulary of 20 to 524,288", vocab),
+        ((20..=400_000).contains(&vocab), "a vocabulary of 20 to 400,000", vocab),
         (ranks <= exchange::MAX_RANKS, "at most 32 ranks in a group", ranks),
     ];
     match config.latent {
@@ -121,7 +122,8 @@ fn check_shapes(config: &Config) -> Result<()> {
             (value == 128, "a `v_head_dim` of 128", value),
         ]),
         None => needs.extend([
-            ([64, 128].contains(&head_dim), "a head size of 64 or 128", head_dim),
+            ([64, 128, 256].contains(&head_dim), "a head size of 64, 128 or 256", head_dim),
+            ([64, 128, 256].contains(&turned), "64, 128 or 256 rotary channels", turned),
             (group <= 16, "at most 16 query heads to a KV head", group),
         ]),
     }

@@ -15,6 +15,7 @@ mod load;
 mod program;
 mod queue;
 mod shapes;
+mod steering;
 mod store;
 mod tiling;
 mod timing;

@@ -6,13 +6,14 @@
 use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 
-use baton_model::{Error, Forward, Limits, Picked, Result, Step};
+use baton_model::{Error, Forward, Limits, Picked, Result, Steering, Step};
 
 use crate::Cuda;
-use crate::descriptor::{Answer, Sizes, bucket};
+use crate::descriptor::{Answer, Keys, Sizes, bucket};
 use crate::driver::{Gpu, Graph, Mark, Pinned};
 use crate::estimate::DEPTH;
 use crate::program::Action;
+use crate::steering::Steerings;
 use crate::timing::Timed;
 use crate::workspace::Space;
 
@@ -24,6 +25,7 @@ const STRETCH: usize = 200;
 struct Slot {
     descriptor: Pinned,
     answers: Pinned,
+    steerings: Steerings,
     /// What each read asked for.
     logprobs: Vec<Option<u8>>,
 }
@@ -36,8 +38,6 @@ pub struct Queue {
     graph_tokens: usize,
     idle: Vec<Slot>,
     in_flight: VecDeque<(Slot, Mark)>,
-    /// Tokens in the step last launched.
-    pub tokens: usize,
 }
 
 impl Queue {
@@ -47,6 +47,7 @@ impl Queue {
             Ok(Slot {
                 descriptor: Pinned::new(gpu, descriptor_bytes)?,
                 answers,
+                steerings: Steerings::default(),
                 logprobs: Vec::new(),
             })
         };
@@ -58,6 +59,10 @@ impl Queue {
     pub fn discard(&mut self) {
         self.idle.extend(self.in_flight.drain(..).map(|(slot, _)| slot));
     }
+}
+
+fn none_in_flight() -> Error {
+    Error::Step("none is in flight".into())
 }
 
 impl Cuda {
@@ -78,7 +83,6 @@ impl Cuda {
         slot.logprobs.clear();
         slot.logprobs
             .extend(step.chunks.iter().flat_map(|chunk| &chunk.reads).map(|read| read.logprobs));
-        self.queue.tokens = sizes.tokens;
 
         let decodes = sizes.reads > 0 || (sizes.tokens == 0 && self.connection.is_some());
         if decodes && sizes.tiles == 0 && sizes.slots <= self.queue.graph_tokens {
@@ -92,12 +96,20 @@ impl Cuda {
         Ok(())
     }
 
+    /// Queues the draws of the step last launched, which left them out.
+    pub(crate) fn enqueue_draws(&mut self, steerings: &[Steering]) -> Result<()> {
+        let (slot, _) = self.queue.in_flight.back_mut().ok_or_else(none_in_flight)?;
+        let reads = slot.logprobs.len();
+        let address = slot.steerings.write(&self.gpu, reads, steerings)?;
+        self.program.begin(Sizes { reads, ..Sizes::default() }, Keys::default());
+        self.program.draw(address)?;
+        self.run(0, false)?;
+        self.queue.in_flight.back_mut().ok_or_else(none_in_flight)?.1 = self.gpu.mark()?;
+        Ok(())
+    }
+
     pub(crate) fn dequeue(&mut self) -> Result<Vec<Picked>> {
-        let (slot, done) = self
-            .queue
-            .in_flight
-            .pop_front()
-            .ok_or_else(|| Error::Step("none is in flight".into()))?;
+        let (slot, done) = self.queue.in_flight.pop_front().ok_or_else(none_in_flight)?;
         let picked = self.wait(&done).map(|()| {
             let answers = slot.answers.as_slice::<Answer>().iter().zip(&slot.logprobs);
             answers.map(|(answer, &logprobs)| answer.picked(logprobs)).collect()

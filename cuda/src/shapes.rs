@@ -65,6 +65,11 @@ pub fn widest_input(config: &Config) -> usize {
     config.hidden.max(attended_width(config)).max(compressed).max(recurred)
 }
 
+/// The most query rows in a tile of prefill attention, and the keys in one of its stages.
+pub fn prefill_tile(config: &Config) -> (usize, usize) {
+    if config.head_dim > 128 { (128, 64) } else { (192, 128) }
+}
+
 /// The width in memory of a product's rows.
 pub fn padded(columns: usize) -> usize {
     columns.next_multiple_of(64)

@@ -147,9 +147,9 @@ mod tests {
 
     #[test]
     fn tactics_that_name_no_kernel_are_refused() {
-        let narrow = Tactic { entry: 3, band: 16 };
-        assert_eq!(decode(&[0, 0, 0, 9]).unwrap(), [[Tactic::USUAL; 2], [Tactic::USUAL, narrow]]);
-        for bad in [&[6, 0][..], &[0, 12], &[0, 0, 0]] {
+        let narrow = Tactic { entry: 2, band: 16 };
+        assert_eq!(decode(&[0, 0, 0, 6]).unwrap(), [[Tactic::USUAL; 2], [Tactic::USUAL, narrow]]);
+        for bad in [&[6, 0][..], &[0, 9], &[0, 0, 0]] {
             assert!(decode(bad).is_err(), "{bad:?}");
         }
     }

@@ -15,12 +15,12 @@ use self::chunks::{StateChunk, StateChunks};
 pub use self::records::{Answer, RECORD_BYTES};
 use self::records::{Header, Read, Run, Split, Tile, Token};
 pub use self::runs::{Runs, head_tiles};
-use crate::kernels::constants::{LATENT_ROWS, PAGE_TOKENS, PREFILL_KEYS, PREFILL_ROWS};
+use crate::kernels::constants::{LATENT_ROWS, PAGE_TOKENS};
+use crate::shapes::prefill_tile;
 
-/// The fewest keys in a part of a tile. Starting and joining a part costs about half as many.
+/// The fewest keys in a part of a tile. Starting and joining a part costs about half as many. It is
+/// over a tile's rows and a stage's keys together, so that every row sees some key of the last part.
 const PART_KEYS: u32 = 512;
-// Every row of a tile must see some key of its last part.
-const _: () = assert!(PART_KEYS >= PREFILL_ROWS + PREFILL_KEYS);
 /// The most rounds of tiles' parts in a step.
 const PART_ROUNDS: usize = 4;
 
@@ -61,6 +61,7 @@ pub struct Keys {
 /// Builds descriptors, one step at a time.
 pub struct Descriptor {
     group: u32,
+    tile_rows: u32,
     /// Splits or tiles that give every multiprocessor one.
     wave: usize,
     table: Vec<Vec<u32>>,
@@ -73,6 +74,7 @@ pub struct Descriptor {
     runs: Option<Runs>,
     pub chunks: Option<StateChunks>,
     pages: Vec<u32>,
+    steered: bool,
     pub keys: Keys,
 }
 
@@ -84,6 +86,7 @@ impl Descriptor {
             } else {
                 (config.heads / config.kv_heads) as u32
             },
+            tile_rows: prefill_tile(config).0 as u32,
             wave: (multiprocessors / config.kv_heads).max(1),
             table: Vec::new(),
             tokens: Vec::new(),
@@ -94,6 +97,7 @@ impl Descriptor {
             runs: config.latent.map(|_| Runs::new(config.heads, multiprocessors)),
             chunks: config.recurrent.map(|_| StateChunks::default()),
             pages: Vec::new(),
+            steered: false,
             keys: Keys::default(),
         }
     }
@@ -112,7 +116,7 @@ impl Descriptor {
     /// The same with those of longer chunks.
     pub fn max_results(&self, lone_tokens: usize) -> usize {
         self.max_splits(lone_tokens)
-            + PART_ROUNDS * self.wave * (PREFILL_ROWS / self.group) as usize
+            + PART_ROUNDS * self.wave * (self.tile_rows / self.group) as usize
     }
 
     /// The most rows in the results of a latent model's runs, whose blocks are at most a wave.
@@ -129,7 +133,7 @@ impl Descriptor {
             + size_of::<Split>() * self.max_splits(rows)
             + size_of::<Tile>()
                 * 2
-                * (rows + tokens / (PREFILL_ROWS / self.group) as usize + PART_ROUNDS * self.wave)
+                * (rows + tokens / (self.tile_rows / self.group) as usize + PART_ROUNDS * self.wave)
             + size_of::<Run>() * self.runs.as_ref().map_or(0, |runs| runs.most(tokens))
             + size_of::<StateChunk>() * rows
             + size_of::<u32>() * rows * limits.context.div_ceil(PAGE_TOKENS) as usize
@@ -141,7 +145,7 @@ impl Descriptor {
         self.splits.clear();
         self.tiles.clear();
         self.pages.clear();
-        self.keys = Keys::default();
+        (self.keys, self.steered) = (Keys::default(), step.steered);
         let lone = || step.chunks.iter().filter(|chunk| chunk.tokens() == 1);
         let pages: u32 = lone().map(|chunk| chunk.end().div_ceil(PAGE_TOKENS)).sum();
         let split_pages = pages.div_ceil(self.split_goal(lone().count()) as u32);
@@ -233,7 +237,7 @@ impl Descriptor {
                 }
             }));
         } else {
-            let (rows, most) = (count * self.group, PREFILL_ROWS / self.group * self.group);
+            let (rows, most) = (count * self.group, self.tile_rows / self.group * self.group);
             self.tiles.extend((0..rows).step_by(most as usize).map(|first_row| Tile {
                 first_token,
                 cached,
@@ -278,8 +282,8 @@ impl Descriptor {
                 logprobs: read.logprobs.map_or(-1, i32::from),
                 temperature: sampling.temperature,
                 top_p: sampling.top_p,
+                min_p: sampling.min_p,
                 top_k: sampling.top_k,
-                padding: 0,
             }
         }));
     }
@@ -311,6 +315,8 @@ impl Descriptor {
             self.tiles.len(),
             self.read_tiles.len(),
             self.chunks.as_ref().map_or(0, |chunks| chunks.lone),
+            self.steered.into(),
+            0,
         ];
         let header = Header { counts: counts.map(|count| count as u32), arrays, answers };
         to[..size_of::<Header>()].copy_from_slice(bytes_of(&header));

@@ -90,14 +90,14 @@ pub(super) struct Read {
     pub logprobs: i32,
     pub temperature: f32,
     pub top_p: f32,
+    pub min_p: f32,
     pub top_k: u32,
-    pub padding: u32,
 }
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub(super) struct Header {
-    pub counts: [u32; 6],
+    pub counts: [u32; 8],
     pub arrays: [u64; 8],
     pub answers: u64,
 }

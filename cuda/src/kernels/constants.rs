@@ -29,12 +29,7 @@ constants! {
     /// Bytes between staged rows, which puts them half a line out of step so that two can be read at once.
     GEMV_ROW_GAP: usize = 64;
 
-    /// The most query rows in a tile of prefill attention, and the keys in one of its stages.
-    PREFILL_ROWS: u32 = 192;
-    PREFILL_KEYS: u32 = 128;
-    PREFILL_STAGES: u32 = 5;
-    /// 64 rows to a warpgroup, and one that loads.
-    PREFILL_THREADS: usize = 2 * PREFILL_ROWS as usize + 128;
+    PREFILL_STAGES: usize = 5;
 
     DECODE_THREADS: usize = 128;
     /// The most pages that a block of decode attention keeps in flight.
@@ -67,7 +62,7 @@ constants! {
     /// The most pages that a launch of `copy_pages` names on each side, within 4 KiB of arguments.
     LISTED_PAGES: usize = 496;
     /// Bytes that a block of `copy_pages` moves.
-    COPIED_BYTES: usize = 16 << 10;
+    COPIED_BYTES: usize = 8 << 10;
     /// Threads in a block of `norm`, `per_head`, `widen` or `copy_pages`.
     PLAIN_THREADS: usize = 256;
 }

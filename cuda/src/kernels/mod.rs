@@ -10,6 +10,7 @@ use baton_model::{Config, ExpertGroups, MAX_TOP_LOGPROBS, Result, Routing};
 use rayon::prelude::*;
 
 use crate::driver;
+use crate::shapes::prefill_tile;
 use crate::workspace::{local_experts, token_experts};
 pub use library::Library;
 
@@ -118,7 +119,7 @@ impl Module {
             Self::Exchange => &["dispatch", "unpack", "reply"],
             Self::Gemm(product) if product.sink == Sink::Gate => &["gemm_256", "gemm_256_pairs"],
             Self::Gemm(_) => {
-                &["gemm_256", "gemm_256_pairs", "gemm_128_pairs", "gemm_128", "gemm_64"]
+                &["gemm_256", "gemm_256_pairs", "gemm_128", "gemm_128_pairs", "gemm_64"]
             }
             Self::Gemv { .. } => &["gemv_1", "gemv_2", "gemv_4", "gemv_8"],
             Self::Rotate { .. } => &["rotate"],
@@ -148,6 +149,10 @@ impl Module {
             ("HEADS", config.heads),
             ("KV_HEADS", config.kv_heads),
             ("HEAD_DIM", config.head_dim),
+            ("ROTARY_PAIRS", config.rotary_frequencies.len()),
+            ("GATED", config.gated.into()),
+            ("PREFILL_ROWS", prefill_tile(config).0),
+            ("PREFILL_KEYS", prefill_tile(config).1),
             ("EXPERTS", routing.experts),
             ("RANKS", config.shard.ranks as usize),
             ("RANK", config.shard.rank as usize),

@@ -8,12 +8,14 @@ use crate::descriptor::Sizes;
 use crate::driver::{Arguments, Grid};
 use crate::kernels::Module;
 use crate::kernels::constants::*;
+use crate::shapes::{prefill_tile, projected_width};
 use crate::timing::Timed;
 use crate::workspace::{Space, layer_page_bytes};
 
 /// Operations that prefill attention gets through, short tiles included, while decode reads a byte.
 const OPERATIONS_A_BYTE: f64 = 220.0;
-/// The shared memory of a `decode` block: its stages, and a page to widen FP8 into. Two fit together.
+/// The shared memory of a `decode` block: its stages, and a page to widen FP8 into. Two fit together,
+/// unless heads of 256 double it.
 const DECODE_SHARED: usize = 96 << 10;
 /// What such a block asks of the next layer's cache in a step of few tokens.
 const PREFETCHED: usize = 128 << 10;
@@ -28,11 +30,7 @@ pub struct Attending {
 
 impl Program {
     pub(super) fn qkv(&self) -> Result<u64> {
-        let config = &self.setting.config;
-        self.space(
-            Space::Qkv,
-            self.sizes.tokens * (config.heads + 2 * config.kv_heads) * config.head_dim * 2,
-        )
+        self.space(Space::Qkv, self.sizes.tokens * projected_width(&self.setting.config) * 2)
     }
 
     /// Attends, and returns the result in the precision asked for.
@@ -118,12 +116,12 @@ impl Program {
         );
         let blocks =
             ((share * self.setting.multiprocessors as f64).ceil() as usize).min(tiles * kv_heads);
+        let (rows, keys) = prefill_tile(&self.setting.config);
         let grid = Grid {
             blocks,
-            threads: PREFILL_THREADS,
-            shared_bytes: aligned(
-                (PREFILL_STAGES * PREFILL_KEYS + PREFILL_ROWS) as usize * head_dim * 2,
-            ),
+            // 64 rows to a warpgroup, and one that loads.
+            threads: 2 * rows + 128,
+            shared_bytes: aligned((PREFILL_STAGES * keys + rows) * head_dim * 2),
             spread: true,
         };
         let arguments = self
@@ -139,7 +137,8 @@ impl Program {
     fn decode(&mut self, attending: Attending, results: [u64; 2], output: Operand) -> Result<()> {
         let (config, fp8_cache) = (&self.setting.config, self.setting.fp8_cache);
         let stage = layer_page_bytes(config, fp8_cache) / config.kv_heads;
-        let stages = (DECODE_SHARED / stage - 2 * usize::from(fp8_cache)).min(MAX_DECODE_STAGES);
+        let shared = DECODE_SHARED * config.head_dim.div_ceil(128);
+        let stages = (shared / stage - 2 * usize::from(fp8_cache)).min(MAX_DECODE_STAGES);
         // Recurrent layers in between would push it out of L2.
         let looks_ahead = self.few() && !self.final_layer && config.recurrent.is_none();
         let next_cache = self.cache(attending.layer + usize::from(looks_ahead))?;
@@ -151,9 +150,10 @@ impl Program {
         let arguments = arguments
             .int(stages)
             .int(if looks_ahead { PREFETCHED / stage } else { 0 })
+            .int(if self.few() || self.sizes.tiles > 0 { 0 } else { self.setting.multiprocessors })
             .int((self.sizes.tiles > 0).into());
         let grid = Grid {
-            shared_bytes: aligned(DECODE_SHARED),
+            shared_bytes: aligned(shared),
             ..grid(self.sizes.splits * config.kv_heads, DECODE_THREADS)
         };
         self.push(

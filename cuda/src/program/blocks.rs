@@ -5,12 +5,15 @@ use baton_model::{Error, LatentWeights, Result};
 use super::products::Projection;
 use super::{Attending, Link, Operand, Parts, Program, Recurring, grid, work};
 use crate::driver::Arguments;
-use crate::kernels::constants::{COUNTER_BYTES, PLAIN_THREADS, SAMPLE_BLOCKS, SAMPLE_THREADS};
+use crate::kernels::constants::{COUNTER_BYTES, PLAIN_THREADS};
 use crate::kernels::{Module, Sink};
 use crate::weights::{Matrix, Mlps};
 use crate::workspace::{
     Space, inner_elements, local_experts, padded, projected_width, routed_experts, router_width,
 };
+
+/// Parts of up to so many bytes are still in L2 when they are summed.
+const KEPT_IN_L2: usize = 20 << 20;
 
 /// How a layer mixes its tokens. It waits for the output projection, which decides its precision.
 pub enum Mixing {
@@ -47,9 +50,9 @@ impl Norm {
 impl Program {
     pub fn embed(&mut self, table: &Matrix) -> Result<()> {
         let (tokens, drawn) = (self.sizes.tokens, self.space(Space::Drawn, 0)?);
-        let arguments = self.arguments().wide(table.fields).wide([drawn, self.residual()?]);
-        let bytes = tokens * self.setting.config.hidden * 6;
-        self.push((Module::Embed, 0), grid(tokens, 256), arguments, work("embed", bytes));
+        let arguments = self.arguments().wide(table.fields).wide([drawn]).wide(self.stream()?);
+        let bytes = tokens * self.setting.config.hidden * 4;
+        self.push((Module::Embed, 0), grid(tokens, PLAIN_THREADS), arguments, work("embed", bytes));
         Ok(())
     }
 
@@ -112,7 +115,11 @@ impl Program {
         self.router = [bias, self.space(Space::Load, before + counters)? + before as u64];
         self.routed_layers += 1;
         let (tokens, normed) = (self.sizes.tokens, self.normed(&experts.gate_up)?);
-        let routing = Projection { guest: true, ..Projection::new("router", router, Sink::F32) };
+        let routing = Projection {
+            guest: true,
+            fetches: Some(experts),
+            ..Projection::new("router", router, Sink::F32)
+        };
         let cut = self.cut(routing, !self.few());
         let bytes = tokens * cut.parts * padded(router.columns) * 4;
         let logits = self.space(Space::RouterLogits, bytes)?;
@@ -150,22 +157,6 @@ impl Program {
         self.all_reduce(link)
     }
 
-    pub fn sample(&mut self, norm: u64, head: &Matrix) -> Result<()> {
-        let reads = self.sizes.reads;
-        let bytes = reads * padded(self.setting.config.vocab) * 4;
-        let logits = self.space(Space::Logits, bytes)?;
-        let head = Projection { by_reads: true, ..Projection::new("head", head, Sink::F32) };
-        self.project_normed(norm, &[(head, logits)])?;
-        let arguments = self.arguments().wide([logits, self.space(Space::Drawn, 0)?]);
-        self.push(
-            (Module::Sample, 0),
-            grid(reads * SAMPLE_BLOCKS, SAMPLE_THREADS),
-            arguments,
-            work("sample", bytes),
-        );
-        Ok(())
-    }
-
     /// Brings the residual stream up to date.
     pub fn settle(&mut self) -> Result<()> {
         self.norm(Norm::default())
@@ -186,10 +177,13 @@ impl Program {
         let plain = if norm.plain { self.input(rows, hidden, false)? } else { [0; 2] };
         let quantised = if norm.quantised { self.input(rows, hidden, true)? } else { [0; 2] };
         let counts = if norm.before_experts { self.lists()?[0] } else { 0 };
-        let arguments = parts.after(self.arguments().wide([self.residual()?])).wide([norm.weight]);
+        let arguments = parts.after(self.arguments().wide(self.stream()?)).wide([norm.weight]);
         let arguments =
             arguments.wide(plain).wide(quantised).wide([counts]).int(norm.by_reads.into());
-        let each = 8 + 2 * parts.count + 2 * usize::from(norm.plain) + usize::from(norm.quantised);
+        let own = parts.rows == self.space(Space::Parts, 0)?;
+        let discards = own && !norm.by_reads && rows * parts.count * hidden * 2 <= KEPT_IN_L2;
+        let arguments = arguments.int(discards.into());
+        let each = 4 + 2 * parts.count + 2 * usize::from(norm.plain) + usize::from(norm.quantised);
         let role = if norm.before_experts { "norm before experts" } else { "norm" };
         self.push(
             (Module::Norm, 0),
@@ -227,7 +221,9 @@ impl Program {
     ) -> Result<()> {
         let roles =
             if routed { ["gate and up", "down"] } else { ["dense gate and up", "dense down"] };
-        let gate = Projection { routed, ..Projection::new(roles[0], &mlps.gate_up, Sink::Gate) };
+        let fetches = routed.then_some(mlps);
+        let gate =
+            Projection { routed, fetches, ..Projection::new(roles[0], &mlps.gate_up, Sink::Gate) };
         let groups = if routed { mlps.count } else { 0 };
         let elements =
             inner_elements(self.rows(gate), self.fan_out(gate), groups, mlps.gate_up.columns);

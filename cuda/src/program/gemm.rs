@@ -9,9 +9,16 @@ use crate::kernels::constants::{
     COUNTER_BYTES, GEMM_THREADS, MAX_PARTS, OPERAND_ROWS, STAGES_64, STAGES_128, STAGES_256,
 };
 use crate::kernels::{Module, Sink};
-use crate::tiling::LINE;
-use crate::weights::Matrix;
-use crate::workspace::{MAX_SPLIT_ROWS, Space, TILE_COUNTERS, local_experts, padded};
+use crate::tiling::{BLOCK, LINE};
+use crate::weights::{Matrix, Mlps};
+use crate::workspace::{
+    MAX_SPLIT_ROWS, Space, TILE_COUNTERS, local_experts, padded, routed_experts, token_experts,
+};
+
+/// The most weights that L2 is asked for before the experts are chosen, and those that each block
+/// of the router can ask for without ending later.
+const UNASKED_BYTES: usize = 44 << 20;
+const ROUTER_FETCHES: usize = 16 * BLOCK;
 
 /// An entry of `gemm.cu`.
 struct Tiling {
@@ -26,8 +33,8 @@ struct Tiling {
 const TILINGS: [Tiling; 5] = [
     Tiling { width: 256, stages: STAGES_256, team: 1, cycles: [1150, 1250] },
     Tiling { width: 256, stages: STAGES_256, team: 2, cycles: [1150, 1170] },
-    Tiling { width: 128, stages: STAGES_128, team: 2, cycles: [600, 660] },
     Tiling { width: 128, stages: STAGES_128, team: 1, cycles: [590, 760] },
+    Tiling { width: 128, stages: STAGES_128, team: 2, cycles: [600, 660] },
     Tiling { width: 64, stages: STAGES_64, team: 1, cycles: [380, 540] },
 ];
 
@@ -45,7 +52,7 @@ impl Tactic {
 
     /// What is worth trying for the experts' first product or their second, the usual one first.
     pub fn candidates(gate: bool) -> impl Iterator<Item = Self> {
-        (0..if gate { 2 } else { 4 }).flat_map(|entry| [16, 4, 64].map(|band| Self { entry, band }))
+        (0..if gate { 2 } else { 3 }).flat_map(|entry| [16, 4, 64].map(|band| Self { entry, band }))
     }
 }
 
@@ -59,14 +66,12 @@ pub struct Cut {
 impl Program {
     /// The cut that should end soonest, given whether the result may come in parts.
     pub(super) fn cut(&self, projection: Projection, splittable: bool) -> Cut {
-        if projection.routed || projection.sink == Sink::Gate {
+        if projection.routed {
             let tactics = &self.setting.tactics;
             let tuned = tactics
                 .get(self.sizes.slots.next_power_of_two().ilog2() as usize)
                 .or(tactics.last());
-            let tuned = tuned
-                .filter(|_| projection.routed)
-                .map(|both| both[usize::from(projection.sink != Sink::Gate)]);
+            let tuned = tuned.map(|both| both[usize::from(projection.sink != Sink::Gate)]);
             return Cut { tactic: tuned.unwrap_or(Tactic::USUAL), parts: 1 };
         }
         let (rows, Matrix { columns, depth, .. }) = (self.rows(projection), *projection.matrix);
@@ -79,10 +84,11 @@ impl Program {
             let block = few + (crowded - few) * tiles.min(all) / all;
             let tile = depth.div_ceil(cut.parts) * block + 500 + 4 * width;
             tiles.div_ceil(all) * tile
-                + (team - 1) * 700
+                + (team - 1) * 1500
                 + cut.parts * (100 + rows * columns / 1000)
         };
-        let cuts = (0..TILINGS.len() as u8).flat_map(|entry| {
+        let entries = Module::Gemm(projection.product().as_gemm()).entries().len();
+        let cuts = (0..entries as u8).flat_map(|entry| {
             (1..=most).map(move |parts| Cut { tactic: Tactic { entry, ..Tactic::USUAL }, parts })
         });
         let pairs_up = |cut: &Cut| row_tiles > 1 && depth % cut.parts == 0;
@@ -91,10 +97,25 @@ impl Program {
         cuts.min_by_key(cycles).expect("there is a tile and a part")
     }
 
-    /// Whether nearly every expert will be picked, so that their weights can be fetched unasked.
-    fn warms_up(&self, projection: Projection) -> bool {
-        let experts = self.setting.config.routing.map_or(0, |routing| routing.experts);
-        !self.final_layer && self.rows(projection) * self.fan_out(projection) >= 2 * experts
+    /// The address and the size of the experts' weights that `blocks` fetch unasked, which they do
+    /// if nearly every expert will be picked. The experts' product goes on where the router's ended.
+    fn unasked(&mut self, projection: Projection, blocks: usize) -> [u64; 2] {
+        let config = &self.setting.config;
+        let picks = self.rows(projection) * token_experts(config);
+        let likely = !self.final_layer && picks >= 2 * routed_experts(config);
+        let Some(Mlps { gate_up, count, .. }) = projection.fetches.filter(|_| likely) else {
+            return [0; 2];
+        };
+        let [first, _, panels] = gate_up.fields;
+        let most = UNASKED_BYTES.min(count * panels as usize * gate_up.depth * BLOCK);
+        let (start, end) = match projection.routed {
+            true => (std::mem::take(&mut self.fetched), most),
+            false => {
+                self.fetched = most.min(blocks * ROUTER_FETCHES);
+                (0, self.fetched)
+            }
+        };
+        [first + start as u64, (end - start) as u64]
     }
 
     /// `Lists` of `kernels/experts.cuh`.
@@ -131,8 +152,7 @@ impl Program {
             .int(cut.parts)
             .int(projection.by_reads.into())
             .int(cut.tactic.band.into())
-            .int(stage_rows)
-            .int(self.warms_up(projection).into());
+            .int(stage_rows);
 
         let rows = self.rows(projection) * self.fan_out(projection);
         let row_tiles = if projection.routed { rows } else { rows.div_ceil(OPERAND_ROWS) };
@@ -140,6 +160,7 @@ impl Program {
             columns.div_ceil(if projection.sink == Sink::Gate { width / 2 } else { width });
         let tiles = row_tiles * column_tiles * cut.parts;
         let blocks = tiles.div_ceil(team).min(self.setting.multiprocessors / team) * team;
+        let arguments = arguments.wide(self.unasked(projection, blocks));
         let grid = Grid {
             blocks,
             threads: GEMM_THREADS,

@@ -12,6 +12,7 @@ mod gemv;
 mod group;
 mod latent;
 mod products;
+mod sample;
 
 use std::time::Duration;
 
@@ -99,6 +100,8 @@ pub struct Program {
     final_layer: bool,
     /// Recurrent layers so far.
     recurred_layers: usize,
+    /// Bytes of the experts' weights that the last router asked L2 for.
+    fetched: usize,
     /// Layers of experts so far.
     routed_layers: usize,
     /// The bias and the load counters of the last one's router, or null.
@@ -133,6 +136,7 @@ impl Program {
             parcel_bytes: 0,
             final_layer: false,
             recurred_layers: 0,
+            fetched: 0,
             routed_layers: 0,
             router: [0; 2],
         }
@@ -171,6 +175,24 @@ impl Program {
 
     fn residual(&self) -> Result<u64> {
         self.space(Space::Residual, self.sizes.tokens * self.setting.config.hidden * 4)
+    }
+
+    /// `Stream` of `kernels/parts.cuh`.
+    fn stream(&self) -> Result<[u64; 2]> {
+        let (rows, values) = (self.residual()?, self.sizes.tokens * self.setting.config.hidden);
+        Ok([rows, if self.few() { 0 } else { rows + 2 * values as u64 }])
+    }
+
+    /// Reads the residual stream as the last list left it.
+    pub fn read_stream(&self) -> Result<Vec<f32>> {
+        let (stream, tokens) = (self.setting.workspace.get(Space::Residual), self.sizes.tokens);
+        let hidden = self.setting.config.hidden;
+        if self.few() {
+            return stream.read(0, tokens * hidden);
+        }
+        let scales = stream.read::<f32>(2 * tokens * hidden, tokens)?;
+        let values = stream.read::<half::f16>(0, tokens * hidden)?.into_iter().enumerate();
+        Ok(values.map(|(index, value)| value.to_f32() * scales[index / hidden]).collect())
     }
 
     fn operand(&self, space: Space, elements: usize, fp8: bool) -> Result<Operand> {

@@ -4,7 +4,7 @@ use super::{Program, work};
 use crate::kernels::{Product, Sink};
 use crate::tiling::LINE;
 use crate::timing::Timed;
-use crate::weights::Matrix;
+use crate::weights::{Matrix, Mlps};
 use crate::workspace::token_experts;
 
 /// One product of the forward pass.
@@ -18,11 +18,13 @@ pub struct Projection<'a> {
     pub by_reads: bool,
     /// As `gemv`, it runs beside kernels that are spread, and must not be so itself.
     pub guest: bool,
+    /// As `gemm`, it asks L2 for the first of these while memory is idle.
+    pub fetches: Option<&'a Mlps>,
 }
 
 impl<'a> Projection<'a> {
     pub fn new(role: &'static str, matrix: &'a Matrix, sink: Sink) -> Self {
-        Self { role, matrix, sink, routed: false, by_reads: false, guest: false }
+        Self { role, matrix, sink, routed: false, by_reads: false, guest: false, fetches: None }
     }
 
     pub(super) fn product(&self) -> Product {

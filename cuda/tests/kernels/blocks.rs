@@ -12,6 +12,7 @@ pub const FP8: Shapes = Shapes {
     inner: 384,
     heads: [16, 2, 128],
     head_norms: true,
+    gated: false,
     fp8_cache: false,
     step_tokens: 4096,
     routing: Routing { experts: 12, top_k: 4, inner: 0, normalize: true },
@@ -79,7 +80,11 @@ const GATED_SHARE: Shapes = Shapes {
 };
 
 pub const ALL: [Shapes; 4] = [FP8, FP8_WIDE, BF16_ODD, BF16_GROUPED];
-const BOTH_CACHES: [Shapes; 6] = [
+/// Qwen3-Next's attention.
+const GATED: Shapes = Shapes { heads: [16, 2, 256], gated: true, ..FP8 };
+const BOTH_CACHES: [Shapes; 8] = [
+    GATED,
+    Shapes { dtype: Dtype::Bf16, fp8_cache: true, heads: [3, 1, 256], ..GATED },
     FP8,
     FP8_WIDE,
     BF16_ODD,
@@ -91,8 +96,7 @@ const BOTH_CACHES: [Shapes; 6] = [
 /// Runs the steps on both back ends, and fails if any row of what `block` adds is further from the
 /// reference than rounding explains.
 pub fn compare(block: Block, all: &[Shapes], steps: &[Vec<Slice>]) {
-    let mut failures = Vec::new();
-    for &shapes in all {
+    let fails = |&&shapes: &&Shapes| {
         // Rounding the input of the last product to FP8 costs 2.7% on average.
         let tolerance = match shapes {
             Shapes { fp8_cache: true, .. } => 0.12,
@@ -112,7 +116,7 @@ pub fn compare(block: Block, all: &[Shapes], steps: &[Vec<Slice>]) {
         for (index, slices) in (0..).zip(steps) {
             // The first half of the steps run as tuned, and the rest go through every tactic.
             if usize::from(index) >= steps.len() / 2 {
-                gpu.force_tactics([index % 3, index % 6]);
+                gpu.force_tactics([index % 6, index % 9]);
             }
             let before = cpu.residual(Block::Embed, slices);
             assert_eq!(gpu.residual(Block::Embed, slices), before, "the embedding of {shapes:?}");
@@ -127,10 +131,13 @@ pub fn compare(block: Block, all: &[Shapes], steps: &[Vec<Slice>]) {
             errors.push(rows.max_by(f32::total_cmp).unwrap_or(0.0));
         }
         println!("{block:?}, {:?} of width {}: {errors:.3?}", shapes.dtype, shapes.hidden);
-        if !errors.iter().all(|&error| error < tolerance) {
-            failures.push(shapes);
-        }
-    }
+        !errors.iter().all(|&error| error < tolerance)
+    };
+    let failures: Vec<_> = std::thread::scope(|scope| {
+        let runs: Vec<_> =
+            all.iter().map(|shapes| scope.spawn(move || Some(shapes).filter(fails))).collect();
+        runs.into_iter().filter_map(|run| run.join().unwrap()).collect()
+    });
     assert!(failures.is_empty(), "{failures:?}");
 }
 

@@ -31,6 +31,8 @@ pub struct Shapes {
     /// Query heads, KV heads and their size.
     pub heads: [usize; 3],
     pub head_norms: bool,
+    /// Heads have gates, and only a quarter of their channels turn.
+    pub gated: bool,
     pub fp8_cache: bool,
     pub step_tokens: u32,
     pub routing: Routing,
@@ -82,11 +84,12 @@ impl Slice {
 impl Shapes {
     fn config(&self) -> Config {
         let [heads, kv_heads, head_dim] = self.heads;
-        let pairs = (head_dim - self.latent.map_or(0, |latent| latent.rank)) / 2;
+        let pairs = (head_dim - self.latent.map_or(0, |latent| latent.rank))
+            / if self.gated { 8 } else { 2 };
         Config {
             shard: Shard::ALONE,
             first_kv_head: 0,
-            gated: false,
+            gated: self.gated,
             recurrent: self.recurrent,
             expert_layers: 1,
             expert_groups: self.expert_groups,
@@ -167,7 +170,10 @@ impl<B: Backend> Layer<B> {
             }
             Some(Latent { query_rank, value, .. }) => (vec![("q", query_rank), ("k", size)], value),
             None => {
-                (vec![("q", heads * size), ("k", kv_heads * size), ("v", kv_heads * size)], size)
+                let mut parts =
+                    vec![("q", heads * size), ("k", kv_heads * size), ("v", kv_heads * size)];
+                parts.extend(shapes.gated.then_some(("gates", heads * size)));
+                (parts, size)
             }
         };
         let qkv = qkv.into_iter().map(|(name, rows)| weight(name, dtype, rows, hidden, 0.8));
@@ -253,6 +259,8 @@ impl<B: Backend> Layer<B> {
 pub struct Rig<B: Backend> {
     pub device: B,
     layer: Layer<B>,
+    /// Whether steps wait to be steered.
+    pub steered: bool,
     vocab: u32,
     page_tokens: u32,
 }
@@ -286,7 +294,7 @@ impl<B: Backend> Rig<B> {
             .unwrap();
         let tactics = device.tune().unwrap();
         device.set_tactics(&tactics).unwrap();
-        Self { device, layer, vocab: shapes.vocab as u32, page_tokens }
+        Self { device, layer, steered: false, vocab: shapes.vocab as u32, page_tokens }
     }
 
     /// A row's pages are scattered among the others'.
@@ -320,8 +328,11 @@ impl<B: Backend> Rig<B> {
                 snapshots: slice.snapshots,
             }
         };
-        let step =
-            Step { chunks: slices.iter().map(chunk).collect(), group_tokens: 0, steered: false };
+        let step = Step {
+            chunks: slices.iter().map(chunk).collect(),
+            group_tokens: 0,
+            steered: self.steered,
+        };
         self.device.launch(&step, &|device| self.layer.forward(block, device))
     }
 

@@ -1,6 +1,6 @@
 //! The head and the sampler, launched one by one and as graphs.
 
-use baton_model::{Pick, Picked, Read, Sampling};
+use baton_model::{Backend, Pick, Picked, Read, Sampling, Steering};
 
 use crate::blocks::FP8;
 use crate::rig::{Block, Shapes, Slice, rigs};
@@ -19,7 +19,8 @@ fn read(offset: u32, index: u32) -> Read {
         (1e-4, 0, 1.0),
         (2.0, 1, 1.0),
     ][index as usize % 7];
-    let pick = Pick::Sample(Sampling { temperature, top_k, top_p, min_p: 0.0, seed: index.into() });
+    let min_p = [0.0, 0.0, 0.2][index as usize % 3];
+    let pick = Pick::Sample(Sampling { temperature, top_k, top_p, min_p, seed: index.into() });
     Read { offset, pick, logprobs: [Some(3), None, Some(0), Some(20)][index as usize % 4] }
 }
 
@@ -64,6 +65,33 @@ fn draws_and_logprobs_match_the_cpu() {
         for slices in batches.into_iter().chain([2, 5, 130].map(scored)) {
             cpu.launch(Block::Sample, &slices);
             gpu.launch(Block::Sample, &slices);
+            assert_same(&gpu.finish(), &cpu.finish());
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn steered_draws_match_the_cpu() {
+    for vocab in [63, 4097, 151_936] {
+        let (mut cpu, mut gpu) = rigs(&Shapes { vocab, ..EXACT });
+        (cpu.steered, gpu.steered) = (true, true);
+        let mut random = fastrand::Rng::with_seed(3);
+        for count in [1, 9, 130, 3] {
+            let steering = |read: u32| {
+                let [repeated, allowed] = [read % 2, read % 3].map(|unused| {
+                    let words = if unused == 0 { vocab.div_ceil(32) } else { 0 };
+                    (0..words).map(|_| random.u32(..)).collect()
+                });
+                let tokens = (0..vocab as u32).step_by(1 + 17 * read as usize);
+                let offsets = tokens.map(|token| (token, (4.0 * random.f32() - 1.0).max(0.0).ln()));
+                Steering { read, repeated, repetition: 1.7, offsets: offsets.collect(), allowed }
+            };
+            let steerings: Vec<_> = (0..count).filter(|read| read % 5 != 4).map(steering).collect();
+            cpu.launch(Block::Sample, &decodes(count, 0, false));
+            gpu.launch(Block::Sample, &decodes(count, 0, false));
+            cpu.device.steer(&steerings).unwrap();
+            gpu.device.steer(&steerings).unwrap();
             assert_same(&gpu.finish(), &cpu.finish());
         }
     }
