@@ -2,11 +2,13 @@
 // takes one value head of one token, and has its state in registers before its inputs are ready.
 // It projects its own two gates, which spares the step a kernel.
 #include "delta.cuh"
+#include "parts.cuh"
 
-constexpr int THREADS = RECUR_THREADS, WARPS = THREADS / 32, PIECES = HIDDEN / 8, ROUNDS = div_ceil(PIECES, THREADS);
+constexpr int THREADS = RECUR_THREADS, WARPS = THREADS / 32, ROUNDS = div_ceil(PIECES, THREADS);
 
 struct Arguments : Layer {
-    const Eight *residual, *norm;
+    Stream residual;
+    const Eight* norm;
     const u8* gate_weights;
     Operand output;
     int beside_scan;
@@ -77,7 +79,11 @@ KERNEL __launch_bounds__(THREADS, 2) recur(ARGUMENTS a) {
 
     first.inputs[HISTORY] = a.row(chunk.first_token, head, part)[channel];
     key.inputs[HISTORY] = a.row(chunk.first_token, head, part + 1)[channel];
-    UNROLL for (int round = 0; round < ROUNDS; round++) stream[round] = a.residual[(u64)chunk.first_token * PIECES + piece(round)];
+    UNROLL for (int round = 0; round < ROUNDS; round++) {
+        u64 at = (u64)chunk.first_token * PIECES + piece(round);
+        if (a.residual.scales) stream[round] = Eight::from_f16(a.residual.rows[at]).times(a.residual.scales[chunk.first_token]);
+        else stream[round] = ((const Eight*)a.residual.rows)[at];
+    }
     float sums[SUMS] = {};
     if (has_key) {
         float q = first.convolved(), k = key.convolved();

@@ -61,7 +61,8 @@ impl Program {
         }
         let arguments = self
             .layer(recurring, shape, projected)?
-            .wide([self.residual()?, norm, weights.gates.fields[0]])
+            .wide(self.stream()?)
+            .wide([norm, weights.gates.fields[0]])
             .wide(output)
             .int((longer.chunks > 0).into());
         let recurrence = work("delta lone tokens", 2 * lone * layer_state_bytes(shape));
