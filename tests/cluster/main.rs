@@ -24,6 +24,7 @@ mod metrics;
 mod partitions;
 mod plan;
 mod recovery;
+mod rules;
 mod saturation;
 mod traces;
 
