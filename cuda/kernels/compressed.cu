@@ -53,8 +53,8 @@ KERNEL norm_compressed(ARGUMENTS a) {
     u8* page = a.cache + (u64)token.page * LATENT_PAGE;
     int line = token.position % PAGE_TOKENS;
     uint4 turning = ((const uint4*)(row + KEY_COLUMN + COMPRESSED))[lane % 8];
-    norm<COMPRESSED>(row + KEY_COLUMN, a.key_norm, [&](int piece, const Eight& x) { store_interleaved(page + piece / 8 * BLOCK, line, piece, x.to_bf16()); });
-    if (lane < 8) store_interleaved(page + TURNED_BLOCK, line, lane, turn_piece(turning, lane, token.position, a.frequencies));
+    norm<COMPRESSED>(row + KEY_COLUMN, a.key_norm, [&](int piece, const Eight& x) { *(uint4*)(page + key_offset(line, piece)) = x.to_bf16(); });
+    if (lane < 8) *(uint4*)(page + TURNED_BLOCK + swizzled(line, lane)) = turn_piece(turning, lane, token.position, a.frequencies);
     // Attention weighs the rest of the page by zero, which would not cancel a stale NaN. A lone token
     // finds it cleared, unless it starts the page.
     if (!token.ends_chunk || (token.alone && line > 0)) return;

@@ -1,8 +1,8 @@
 // How a latent model's heads lie in memory, and how they turn.
 //
 // A page of one layer is the blocks of its tokens' compressed channels and then one block of their
-// rotary channels, all interleaved. A token's query head is a row of the same channels in their own
-// order, and attention leaves its result in the row's place.
+// rotary channels. A token's query head is a row of the same channels, swizzled by the row's number.
+// Attention leaves its result in the row's place, interleaved and not swizzled.
 #pragma once
 #include "rotary.cuh"
 
@@ -11,13 +11,8 @@ constexpr int TURNED_BLOCK = COMPRESSED / 64 * BLOCK, LATENT_PAGE = TURNED_BLOCK
 // A head's query before it is compressed is so many channels and then the rotary ones. So many is its value too.
 constexpr int PLAIN = 128, EXPANDED_WIDTH = HEADS * (PLAIN + TURNED);
 
-DEVICE bf16* head_row(bf16* heads, u32 token, u32 head) { return heads + ((u64)token * HEADS + head) * HEAD_DIM; }
-
-// Stores eight neighbouring channels in a line of a block whose channels are interleaved.
-DEVICE void store_interleaved(u8* block, int line, int piece, uint4 packed) {
-    u32 pairs[4] = {packed.x, packed.y, packed.z, packed.w};
-    UNROLL for (int i = 0; i < 4; i++) ((u32*)(block + swizzled(line, (piece & 4) + i)))[piece % 4] = pairs[i];
-}
+DEVICE u32 row_number(u32 token, u32 head) { return token * HEADS + head; }
+DEVICE uint4* head_row(uint4* heads, u32 row) { return heads + (u64)row * (HEAD_DIM / 8); }
 
 // Turns a piece of the rotary channels, which are pairs of neighbours.
 DEVICE uint4 turn_piece(uint4 packed, int piece, int position, const float* frequencies) {

@@ -11,7 +11,7 @@ constexpr int THREADS = PLAIN_THREADS, SLAB = 128 * LINE;
 
 struct Arguments : Launch {
     Matrices weights;
-    bf16* heads;
+    uint4* heads;
 };
 
 struct Absorb : Arguments {
@@ -25,7 +25,8 @@ struct Expand : Arguments {
 
 DEVICE u32 own_head() { return blockIdx.x % HEADS; }
 
-template <int IN, int OUT>
+// A thread loads its rows in whole pieces, so either they or the matrix must be interleaved in depth.
+template <int IN, int OUT, bool ROWS_INTERLEAVED>
 struct Product {
     u32 rows[IN / 16][4];
 
@@ -37,7 +38,10 @@ struct Product {
             u64 block = (own_head() * OUT + row) / BLOCK_LINES * DEPTH + byte / LINE;
             const u8* from = weights.blocks + block * BLOCK + swizzled(row % BLOCK_LINES, byte / 16) + byte % 16;
             uint4 packed = FP8 ? Eight::from_bf16(fp8_to_bf16(__ldg((const uint2*)from))).times(__ldg(weights.scales + block)).to_bf16() : __ldg((const uint4*)from);
-            store_interleaved(dynamic_shared() + (row / 128 * (IN / 64) + piece / 8) * SLAB, row % 128, piece, packed);
+            u8* slab = dynamic_shared() + (row / 128 * (IN / 64) + piece / 8) * SLAB;
+            u32 pairs[4] = {packed.x, packed.y, packed.z, packed.w};
+            if (ROWS_INTERLEAVED) *(uint4*)(slab + swizzled(row % 128, piece)) = packed;
+            else UNROLL for (int j = 0; j < 4; j++) ((u32*)(slab + swizzled(row % 128, (piece & 4) + j)))[piece % 4] = pairs[j];
         }
         fence_before_barrier();
         __syncthreads();
@@ -51,7 +55,13 @@ struct Product {
         widen(a.weights);
         a.await_inputs();
         ROLLED for (int first = blockIdx.x / HEADS * (THREADS / 2); first + warp_index() / 4 * 64 < tokens; first += gridDim.x / HEADS * (THREADS / 2)) {
-            UNROLL for (int h = 0; h < 2; h++) load_row(rows, h, row(min(first + product_row() + 8 * h, tokens - 1)));
+            UNROLL for (int h = 0; h < 2; h++) {
+                const uint4* pieces = row(min(first + product_row() + 8 * h, tokens - 1)) + threadIdx.x % 4;
+                UNROLL for (int k = 0; k < IN / 16; k += 2) {
+                    uint4 piece = pieces[2 * k];
+                    rows[k][h] = piece.x, rows[k][h + 2] = piece.y, rows[k + 1][h] = piece.z, rows[k + 1][h + 2] = piece.w;
+                }
+            }
             take(first + product_row(), tokens);
         }
     }
@@ -66,17 +76,18 @@ struct Product {
 };
 
 KERNEL __launch_bounds__(THREADS, 1) absorb(const __grid_constant__ Absorb a) {
-    Product<PLAIN, COMPRESSED> product;
+    Product<PLAIN, COMPRESSED, false> product;
     u32 quad = threadIdx.x % 4;
-    auto query = [&](u64 token) { return a.queries + token * (EXPANDED_WIDTH + (QUERY_RANK ? 0 : HEAD_DIM)) + own_head() * (PLAIN + TURNED); };
+    auto query = [&](u64 token) { return (const uint4*)(a.queries + token * (EXPANDED_WIDTH + (QUERY_RANK ? 0 : HEAD_DIM)) + own_head() * (PLAIN + TURNED)); };
     product.each_tile(a, query, [&](int first, int tokens) {
         uint4 turned[2][2];
         UNROLL for (int i = 0; i < 4; i++) {
             int token = min(first + i / 2 * 8, tokens - 1), piece = i % 2 * 4 + quad;
-            turned[i / 2][i % 2] = turn_piece(((const uint4*)(query(token) + PLAIN))[piece], piece, a.step->token[token].position, a.frequencies);
+            turned[i / 2][i % 2] = turn_piece(query(token)[PLAIN / 8 + piece], piece, a.step->token[token].position, a.frequencies);
         }
         auto store = [&](int h, int group, uint4 piece) {
-            if (first + 8 * h < tokens) ((uint4*)head_row(a.heads, first + 8 * h, own_head()))[4 * group + quad] = piece;
+            u32 row = row_number(first + 8 * h, own_head());
+            if (first + 8 * h < tokens) head_row(a.heads, row)[(4 * group + quad) ^ row % 8] = piece;
         };
         UNROLL for (int i = 0; i < 4; i++) store(i / 2, COMPRESSED / 32 + i % 2, turned[i / 2][i % 2]);
         ROLLED for (int span = 0; span < COMPRESSED / 128; span++) {
@@ -88,8 +99,8 @@ KERNEL __launch_bounds__(THREADS, 1) absorb(const __grid_constant__ Absorb a) {
 }
 
 KERNEL __launch_bounds__(THREADS, 1) expand(const __grid_constant__ Expand a) {
-    Product<COMPRESSED, PLAIN> product;
-    product.each_tile(a, [&](u32 token) { return head_row(a.heads, token, own_head()); }, [&](int first, int tokens) {
+    Product<COMPRESSED, PLAIN, true> product;
+    product.each_tile(a, [&](u32 token) { return head_row(a.heads, row_number(token, own_head())); }, [&](int first, int tokens) {
         float sum[64];
         product.multiply_span(sum, 0);
         UNROLL for (int h = 0; h < 2; h++) {

@@ -53,6 +53,14 @@ struct Barrier {
     DEVICE void arrive_after_copies() {
         asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
     }
+    DEVICE bool passed(int parity) {
+        u32 done;
+        asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                     : "=r"(done)
+                     : "r"(shared_address(this)), "r"(parity)
+                     : "memory");
+        return done;
+    }
     DEVICE void wait(int parity) {
         asm volatile(
             "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }" ::
@@ -113,6 +121,15 @@ DEVICE void load_matrices_transposed(u32 (&to)[4], u32 row) {
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
                  : "r"(row)
                  : "memory");
+}
+
+#define FOUR(a) "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
+
+// The reverse of `load_matrices` and of `load_matrices_transposed`.
+template <bool TRANSPOSED = false>
+DEVICE void store_matrices(u32 row, const u32 (&from)[4]) {
+    if (TRANSPOSED) asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), FOUR(from) : "memory");
+    else asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), FOUR(from) : "memory");
 }
 
 DEVICE u32 transposed(u32 matrix) {

@@ -59,15 +59,6 @@ DEVICE void prefetch_line(const void* line) { asm volatile("prefetch.global.L2 [
 // Sums 8k to 8k + 7 of a 64 by 64 product, packed, are step k of the `a` of another.
 using Packed = u32[4][4];
 
-#define FOUR(a) "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
-
-// The reverse of `load_matrices` and of `load_matrices_transposed`.
-template <bool TRANSPOSED>
-DEVICE void store_matrices(u32 row, const u32 (&from)[4]) {
-    if (TRANSPOSED) asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), FOUR(from) : "memory");
-    else asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), FOUR(from) : "memory");
-}
-
 // Where step k of a product over a head's channels begins in KeyTiles, for a descriptor.
 DEVICE int key_step(int k) { return (k / 4 * 2 * BLOCK + k % 4 * 32) >> 4; }
 

@@ -73,15 +73,6 @@ DEVICE void multiply(float (&sum)[N], const u32 (&a)[4], u64 b, bool add = true)
               "r"(a[2]), "r"(a[3]), "l"(b), "n"((int)B));
 }
 
-// Loads the thread's part of its row h as the a of products whose b is interleaved in depth.
-template <int STEPS>
-DEVICE void load_row(u32 (&a)[STEPS][4], int h, const bf16* row) {
-    UNROLL for (int k = 0; k < STEPS; k += 2) {
-        uint4 piece = __ldcg((const uint4*)row + threadIdx.x % 4 + 2 * k);
-        a[k][h] = piece.x, a[k][h + 2] = piece.y, a[k + 1][h] = piece.z, a[k + 1][h + 2] = piece.w;
-    }
-}
-
 // What to add to the description of a run of blocks for step k of their depth in bf16.
 DEVICE int depth_step(int k, int next_block = BLOCK) { return (k / 4 * next_block + k % 4 * 32) >> 4; }
 

@@ -75,6 +75,12 @@ fn qwen3_moe_in_fp8_scores_as_on_the_cpu() {
 
 #[test]
 #[ignore = "needs a Hopper GPU"]
+fn qwen3_next_in_fp8_scores_as_on_the_cpu() {
+    agrees(Seeded::Qwen3NextFp8, FP8);
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
 fn deepseek_in_fp8_scores_as_on_the_cpu() {
     agrees(Seeded::DeepSeekV3Fp8, FP8);
 }

@@ -90,19 +90,30 @@ fn tensor_parallel_ranks_score_as_the_cpu() {
     }
 }
 
-#[test]
-#[ignore = "needs a Hopper GPU"]
-fn a_shared_expert_counts_once_however_deepseek_is_split() {
+/// Every rank holds the shared expert, which must count once.
+fn serves_however_it_is_split(kind: Seeded) {
     let _shared = GPU.read();
-    let folder = Folder::of(Seeded::DeepSeekV3Fp8);
+    let folder = Folder::of(kind);
     for split in [
         ["--ranks=2", "--strategy=one-sided"],
         ["--ranks=3", "--strategy=nccl-all-gather"],
         ["--tensor-parallel=2", "--strategy=one-sided"],
     ] {
         let gpu = Cluster::start(up(&folder, &split).arg(SMALL));
-        agrees(&gpu, &folder, FP8, &format!("DeepSeek with {split:?}"));
+        agrees(&gpu, &folder, FP8, &format!("{} with {split:?}", kind.name()));
     }
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn deepseek_ranks_score_as_the_cpu() {
+    serves_however_it_is_split(Seeded::DeepSeekV3Fp8);
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn qwen3_next_ranks_score_as_the_cpu() {
+    serves_however_it_is_split(Seeded::Qwen3NextFp8);
 }
 
 #[test]

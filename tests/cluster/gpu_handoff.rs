@@ -66,9 +66,17 @@ fn heads_are_gathered_and_shared_out_between_tensor_parallel_ranks() {
 
 #[test]
 #[ignore = "needs a Hopper GPU"]
-fn a_latent_cache_moves_to_every_rank_that_holds_it() {
+fn deepseek_moves_its_cache_to_every_rank_that_holds_it() {
     hands_off_model(Seeded::DeepSeekV3Fp8, FP8, "grpc", "--prefill=1");
     hands_off_model(Seeded::DeepSeekV3Fp8, FP8, "ipc", "--generation-tensor-parallel=2");
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn qwen3_next_moves_its_state_with_its_pages() {
+    hands_off_model(Seeded::Qwen3NextFp8, FP8, "grpc", "--prefill=1");
+    hands_off_model(Seeded::Qwen3NextFp8, FP8, "ipc", "--generation-tensor-parallel=2");
+    hands_off_model(Seeded::Qwen3NextFp8, FP8, "nccl", "--prefill-tensor-parallel=2");
 }
 
 #[test]

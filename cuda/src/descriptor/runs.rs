@@ -7,7 +7,7 @@ use super::records::Run;
 use crate::kernels::constants::{LATENT_ROWS, PAGE_TOKENS};
 
 /// Loading a tile's queries and storing its results takes about as long as so many pages.
-const TILE_COST: usize = 3;
+const TILE_COST: usize = 2;
 
 /// The blocks that share out a token's heads.
 pub fn head_tiles(heads: usize) -> usize {

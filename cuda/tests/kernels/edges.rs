@@ -84,15 +84,13 @@ fn a_sequence_goes_on_from_pages_that_were_copied_head_by_head() {
 #[test]
 #[ignore = "needs a Hopper GPU"]
 fn experts_are_counted_as_on_the_cpu_without_padding() {
-    let (mut cpu, mut gpu) = rigs(&DEEPSEEK);
+    let (mut cpu, mut gpu) = rigs(&Shapes { hidden: 128, ..DEEPSEEK });
     for count in [1, 3, 33] {
+        let mut slices: Vec<_> = (0..count).map(|row| Slice::new(row, 0..1)).collect();
+        cpu.residual(Block::Experts, &slices);
         // A read makes it a graph, which is planned for a round number of tokens.
-        let read = Read { offset: 0, pick: Pick::Given(0), logprobs: None };
-        let slice = |row| Slice { reads: vec![read], ..Slice::new(row, 0..1) };
-        let slices: Vec<_> = (0..count).map(slice).collect();
-        cpu.launch(Block::Experts, &slices);
+        slices[0].reads.push(Read { offset: 0, pick: Pick::Given(0), logprobs: None });
         gpu.launch(Block::Experts, &slices);
-        cpu.finish();
         gpu.finish();
     }
     let [want, got] = [cpu.device.expert_load(), gpu.device.expert_load()];
