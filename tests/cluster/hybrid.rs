@@ -81,3 +81,15 @@ fn a_second_turn_goes_to_the_side_that_has_the_first_ones_snapshot() {
     let turns = cluster.ask_alone(Via::Grpc, &[greedy(1, 200, 4), greedy(1, 230, 4)]);
     assert_eq!(turns[1].cached_tokens, 192);
 }
+
+#[test]
+fn its_prediction_tensors_are_skipped_and_counted_and_a_stray_one_is_reported() {
+    let folder = Folder::changed(Seeded::Qwen3Next, |draft| {
+        let spare = draft.tensors["model.norm.weight"].clone();
+        let names = ["mtp.fc.weight", "mtp.norm.weight", "model.stray.weight"];
+        draft.tensors.extend(names.map(|name| (name.into(), spare.clone())));
+    });
+    let cluster = Cluster::up(folder.path(), &["--log=info"]);
+    assert!(cluster.process.logged("skipped tensors").contains("count=2"));
+    assert!(cluster.process.logged("does not use some tensors").contains("model.stray.weight"));
+}

@@ -66,3 +66,24 @@ fn deepseek_r1_fits_8_h200_and_16_h100_but_not_8_h100() {
     }
     plan(&["--ranks=8"]).failed_with(&["weights take 93.91 GiB of a GPU's 79.00 GiB"]);
 }
+
+#[test]
+fn qwen3_next_fits_one_h200_with_fewer_sequences_than_were_asked_for() {
+    let shape = json!({
+        "num_hidden_layers": 48, "full_attention_interval": 4, "hidden_size": 2048,
+        "num_attention_heads": 16, "num_key_value_heads": 2, "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32, "moe_intermediate_size": 512, "num_experts": 512,
+        "shared_expert_intermediate_size": 512, "vocab_size": 151_936,
+        "max_position_embeddings": 262_144,
+    });
+    let folder = reshaped(Seeded::Qwen3NextFp8, shape);
+    let mut plan = baton(&["plan", folder.path(), "--gpu-memory=140", "--max-sequences=2048"]);
+    let ended = Process::run(&mut plan, "");
+    let all @ [weights, _, cache, state] =
+        figures(&ended, ["Weights", "Workspaces", "KV cache", "State"]);
+    assert!((74.0..76.0).contains(&weights) && (cache - state).abs() < 0.2, "{ended:#?}");
+    assert!((138.0..140.0).contains(&all.iter().sum()), "{ended:#?}");
+    for said in ["a context of 262144", "sequences lowered from 2048", "state of 2048 would take"] {
+        assert!(ended.stdout.contains(said), "{ended:#?}");
+    }
+}

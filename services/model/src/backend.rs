@@ -1,14 +1,15 @@
 //! What a device must do. Operations are coarse, so that a GPU can fuse behind them.
 //!
 //! A back end holds the activations of the step that it is running. Each operation reads what the
-//! one before it left; `norm` is always the weight of an RMS norm of the residual stream. In a group,
-//! the three `add_` operations exchange or all-reduce through the back end's [`Link`](crate::Link).
+//! one before it left; `norm` is always the weight of an RMS norm of the residual stream. In a
+//! group, those that add to the stream exchange or all-reduce through the back end's
+//! [`Link`](crate::Link).
 
 use std::sync::Arc;
 
 use crate::{
-    Error, ExpertLoad, Limits, MlpWeights, PageStore, Peers, Picked, Profile, Result, Shape,
-    Steering, Step, Strategy, Weight,
+    ExpertLoad, Limits, MlpWeights, PageStore, Peers, Picked, Profile, Result, Shape, Steering,
+    Step, Strategy, Weight,
 };
 
 /// A sequence of operations. It must be the same for every step, as a back end may record it once
@@ -60,10 +61,6 @@ pub struct DeltaWeights<V, M> {
     pub norm: V,
 }
 
-fn lacking<T>(what: &str) -> Result<T> {
-    Err(Error::Device(format!("this device cannot run {what}")))
-}
-
 /// A device, made for one [`Config`](crate::Config).
 pub trait Backend: Send + Sized {
     /// A norm's weight.
@@ -103,14 +100,10 @@ pub trait Backend: Send + Sized {
     fn page_store(&mut self) -> Result<Arc<dyn PageStore>>;
 
     /// See [`Engine::state_store`](crate::Engine::state_store).
-    fn state_store(&mut self) -> Result<Arc<dyn PageStore>> {
-        lacking("a hand-off of recurrent state")
-    }
+    fn state_store(&mut self) -> Result<Arc<dyn PageStore>>;
 
     /// See [`Engine::expert_load`](crate::Engine::expert_load).
-    fn expert_load(&self) -> Option<Arc<dyn ExpertLoad>> {
-        None
-    }
+    fn expert_load(&self) -> Option<Arc<dyn ExpertLoad>>;
 
     /// See [`Engine::tune`](crate::Engine::tune).
     fn tune(&mut self) -> Result<Vec<u8>>;
@@ -125,9 +118,7 @@ pub trait Backend: Send + Sized {
     fn launch(&mut self, step: &Step, forward: Forward<Self>) -> Result<()>;
 
     /// See [`Engine::steer`](crate::Engine::steer). The caller has checked them, and their reads rise.
-    fn steer(&mut self, _steerings: &[Steering]) -> Result<()> {
-        lacking("grammars or penalties")
-    }
+    fn steer(&mut self, steerings: &[Steering]) -> Result<()>;
 
     /// See [`Engine::finish`](crate::Engine::finish).
     fn finish(&mut self) -> Result<Vec<Picked>>;
@@ -146,9 +137,7 @@ pub trait Backend: Send + Sized {
     fn project(&mut self, norm: &Self::Vector, qkv: &Self::Matrix) -> Result<()>;
 
     /// Adds a bias to what was just projected.
-    fn add_bias(&mut self, _bias: &Self::Vector) -> Result<()> {
-        lacking("attention with a bias")
-    }
+    fn add_bias(&mut self, bias: &Self::Vector) -> Result<()>;
 
     /// Norms and rotates the heads, writes keys and values to `layer`'s cache, and attends.
     fn attend(&mut self, layer: usize, norms: Option<&HeadNorms<Self::Vector>>) -> Result<()>;
@@ -164,12 +153,10 @@ pub trait Backend: Send + Sized {
     /// [`Recurrent`](crate::Recurrent) layers.
     fn recur(
         &mut self,
-        _layer: usize,
-        _norm: &Self::Vector,
-        _weights: &DeltaWeights<Self::Vector, Self::Matrix>,
-    ) -> Result<()> {
-        lacking("recurrent layers")
-    }
+        layer: usize,
+        norm: &Self::Vector,
+        weights: &DeltaWeights<Self::Vector, Self::Matrix>,
+    ) -> Result<()>;
 
     /// Projects what was attended and adds it to the stream.
     fn add_attended(&mut self, output: &Self::Matrix) -> Result<()>;

@@ -1,5 +1,6 @@
 //! A group's memory plan: on every rank, workspaces, pages and slots of recurrent state fit the
-//! memory, and the longest sequence fits the pages. Limits shrink until that holds, and the plan says so.
+//! memory, and the longest sequence fits the pages. Limits shrink until that holds, and the plan
+//! says so.
 //!
 //! Only the device knows what a workspace costs, so the planner offers a ladder of ever smaller
 //! limits, each rank prices them all in one answer, and the first that leaves enough cache wins.

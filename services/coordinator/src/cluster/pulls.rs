@@ -1,5 +1,6 @@
-//! A hand-off's pages on the move. All that are ready go in one pull, to each rank that holds some of
-//! the target's heads, and the next pull waits for all their answers. A recurrent state goes with the last.
+//! A hand-off's pages on the move. All that are ready go in one pull, to each rank that holds some
+//! of the target's heads, and the next pull waits for all their answers. A recurrent state goes
+//! with the last.
 //!
 //! The target's pages are neither released nor computed on while a pull is unanswered.
 

@@ -30,7 +30,8 @@ pub fn rms_norm(row: &mut [f32], weight: &[f32], eps: f32) {
     }
 }
 
-/// Turns each pair of channels `(i, i + turns.len())` by the angle whose sine and cosine are `turns[i]`.
+/// Turns each pair of channels `(i, i + turns.len())` by the angle whose sine and cosine are
+/// `turns[i]`.
 pub fn rotate(head: &mut [f32], turns: &[(f32, f32)]) {
     vectorized! {
         let (low, high) = head.split_at_mut(turns.len());

@@ -19,15 +19,19 @@ fn fill_with_nan(store: &dyn PageStore, pages: u32) {
 
 #[test]
 fn every_size_of_chunk_gives_the_same_bits_from_memory_that_held_nan() {
-    let (draft, text) = (Seeded::Qwen3Next.draft(), text(36));
-    let (expected, mut engine) = (score_alone(&draft, &text), engine(&draft, 2));
-    for size in 1..text.len() {
-        fill_with_nan(&*engine.page_store().unwrap(), LIMITS.pages);
-        fill_with_nan(&*engine.state_store().unwrap(), LIMITS.rows + LIMITS.snapshots);
-        let mut sequence = Sequence::new(3, 0..8);
-        let chunks = text[1..].chunks(size).map(|part| sequence.score(&text, part.len()));
-        let picks: Vec<_> = chunks.flat_map(|chunk| run(&mut *engine, vec![chunk])).collect();
-        assert_eq!(picks, expected, "in chunks of {size}");
+    for model in [Seeded::Qwen3Next, Seeded::DeepSeekV3] {
+        let (draft, text) = (model.draft(), text(36));
+        let (expected, mut engine) = (score_alone(&draft, &text), engine(&draft, 2));
+        for size in 1..text.len() {
+            fill_with_nan(&*engine.page_store().unwrap(), LIMITS.pages);
+            if model == Seeded::Qwen3Next {
+                fill_with_nan(&*engine.state_store().unwrap(), LIMITS.rows + LIMITS.snapshots);
+            }
+            let mut sequence = Sequence::new(3, 0..8);
+            let chunks = text[1..].chunks(size).map(|part| sequence.score(&text, part.len()));
+            let picks: Vec<_> = chunks.flat_map(|chunk| run(&mut *engine, vec![chunk])).collect();
+            assert_eq!(picks, expected, "{model:?} in chunks of {size}");
+        }
     }
 }
 

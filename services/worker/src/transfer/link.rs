@@ -1,5 +1,5 @@
-//! One generation worker's way to one prefill worker: a task that finds a transport for pages and one
-//! for states, as far as it pulls either, and then makes one copy at a time.
+//! One generation worker's way to one prefill worker: a task that finds a transport for pages and
+//! one for states, as far as it pulls either, and then makes one copy at a time.
 //!
 //! A copy has a deadline for progress, and none for its wait in line. One that fails breaks the
 //! link, which fails those behind it at once and is set up again.

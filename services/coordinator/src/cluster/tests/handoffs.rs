@@ -1,6 +1,8 @@
 //! Pairing, and the line for room on the generation side.
 
-use baton_proto::v1::cluster::{Adopted, Cache, Heads, Offered, Paired, Picked, Pulled, paired};
+use baton_proto::v1::cluster::{
+    Adopted, Cache, Heads, Offered, Paired, Picked, Pulled, Rows, State, paired,
+};
 use output::Kind::{Saturated, Started, Token};
 
 use super::*;
@@ -97,4 +99,30 @@ fn a_cancelled_target_is_released_only_when_its_pull_has_been_answered() {
     cluster.report(B, report::Kind::Pulled(Pulled { request: id, ..Pulled::default() }));
     assert_eq!(cluster.take_actions(), [release(B)]);
     assert!(cluster.status().workers.iter().all(|worker| worker.requests == 0));
+}
+
+#[test]
+fn a_state_is_pulled_only_if_it_covers_exactly_the_prompt() {
+    for (tokens, pulled) in [(4, Some(Rows { from: 1, to: 7 })), (3, None)] {
+        let mut cluster = Cluster::sides(cache());
+        let (_, id) = cluster.place_of(job(0..4, None));
+        cluster.say(A, id, [Started(0), Token(Picked::default())]);
+        cluster.say(
+            B,
+            id,
+            [output::Kind::Adopted(Adopted { pages: vec![8, 9], present: 2, row: 7 })],
+        );
+        let state = Some(State { row: 1, tokens });
+        cluster.say(
+            A,
+            id,
+            [output::Kind::Offered(Offered { lease: 1, pages: vec![5, 6], whole: true, state })],
+        );
+        let state = match cluster.take_actions().pop() {
+            Some(Action::Order(B, order::Kind::Pull(pull))) => pull.state,
+            _ => None,
+        };
+        assert_eq!(state, pulled);
+        assert_eq!(cluster.status().handoffs.recomputes, u64::from(pulled.is_none()));
+    }
 }
