@@ -19,6 +19,12 @@ pub const CLUSTER_PROTOCOL: u32 = 5;
 /// The metadata key under which a worker presents the cluster's secret.
 pub const SECRET_KEY: &str = "baton-secret-bin";
 
+/// The metadata key for the term of a coordinator's Lease, in decimal. It is 0 without a Lease.
+pub const TERM_KEY: &str = "baton-term";
+
+/// The metadata key under which a standby gives the leader's address.
+pub const LEADER_KEY: &str = "baton-leader";
+
 /// The largest message between two processes of a cluster: a prompt of tens of millions of tokens.
 pub const MAX_CLUSTER_MESSAGE: usize = 256 << 20;
 

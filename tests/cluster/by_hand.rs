@@ -7,6 +7,7 @@ use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::health_client::HealthClient;
 
 use crate::greedy;
+use crate::handoff::ALWAYS;
 
 /// Waits until both protocols' health checks say the same.
 pub fn becomes(cluster: &Cluster, healthy: bool) {
@@ -46,22 +47,54 @@ fn a_coordinator_serves_while_it_has_a_worker() {
 }
 
 #[test]
-fn a_worker_needs_the_secret_and_ends_with_its_coordinator() {
+fn a_worker_needs_the_secret() {
     let folder = Folder::of(Seeded::Llama);
-    let mut cluster = Cluster::start(&mut baton(&["coordinator", folder.path(), "--secret=right"]));
+    let cluster = Cluster::start(&mut baton(&["coordinator", folder.path(), "--secret=right"]));
     let worker = || baton(&["worker", "--coordinator", &cluster.internal]);
 
     Process::run(&mut worker(), "").failed_with(&["secret"]);
     Process::run(worker().arg("--secret=wrong"), "").failed_with(&["secret"]);
     assert!(cluster.workers().is_empty());
 
-    let mut member = Process::spawn(worker().env("BATON_SECRET", "right"));
+    let _member = Process::spawn(worker().env("BATON_SECRET", "right"));
     becomes(&cluster, true);
     Process::run(worker().arg("--secret=right"), "").failed_with(&["already", "group 0"]);
+}
 
-    signal(cluster.process.pid(), Signal::INT);
-    assert!(cluster.process.wait().status.success());
-    member.wait().failed_with(&["coordinator"]);
+#[test]
+fn workers_outlive_a_crashed_coordinator_and_serve_the_next_as_they_are() {
+    let (folder, request) = (Folder::of(Seeded::GraniteMoe), [greedy(1, 100, 8)]);
+    let options =
+        ["coordinator", folder.path(), ALWAYS, "--generation-ranks=2", "--max-sequences=3"];
+    let first = Cluster::start(&mut baton(&options));
+    let mut workers = [("prefill", 0), ("generation", 0), ("generation", 1)]
+        .map(|(role, rank)| Process::spawn(first.worker(0, rank).args(["--role", role])));
+    first.until_linked(2);
+    let expected = first.ask_alone(Via::Grpc, &request);
+
+    signal(workers[2].pid(), Signal::STOP);
+    let mut open = first.begin(&greedy(2, 100, 8));
+    first.next(&mut open).unwrap();
+    signal(first.process.pid(), Signal::KILL);
+    assert!(first.runtime.block_on(open.message()).is_err());
+    signal(workers[2].pid(), Signal::CONT);
+    let start = |model: &str| {
+        Cluster::start(&mut baton(&["coordinator", model, ALWAYS, "--internal", &first.internal]))
+    };
+    eventually("the port is free", || std::net::TcpStream::connect(&first.internal).err());
+
+    // It would have planned otherwise.
+    let second = start(folder.path());
+    second.until_linked(2);
+    Reply::assert_same(&second.ask_alone(Via::Http, &request), &expected, "under the next");
+    assert_eq!((second.each("total_rows"), second.handoffs("done")), (vec![3; 3], 1));
+    assert!(workers.iter().all(|worker| worker.log("Load weights ...").len() == 1));
+    second.returns_to_baseline();
+
+    drop(second);
+    let other = Folder::of(Seeded::GraniteMoe);
+    let _third = start(other.path());
+    workers[0].wait().failed_with(&["now serves", other.path()]);
 }
 
 #[test]

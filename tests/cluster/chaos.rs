@@ -21,7 +21,7 @@ fn setting(name: &str, default: u64) -> u64 {
 }
 
 /// Every other one is sampled.
-fn requests(random: &mut Rng) -> Vec<Value> {
+pub fn requests(random: &mut Rng) -> Vec<Value> {
     let request = |seed| {
         let request = greedy(seed, random.usize(1..200), random.usize(20..80));
         with(&request, json!({ "temperature": seed % 2, "seed": seed }))
@@ -30,7 +30,7 @@ fn requests(random: &mut Rng) -> Vec<Value> {
 }
 
 /// Ends the clients' loops, even if the test panics.
-struct Ending<'a>(&'a AtomicBool);
+pub struct Ending<'a>(pub &'a AtomicBool);
 
 impl Drop for Ending<'_> {
     fn drop(&mut self) {

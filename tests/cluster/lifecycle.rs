@@ -77,14 +77,16 @@ fn a_suspended_up_keeps_its_workers_for_longer_than_one_started_by_hand_waits() 
     let folder = Folder::of(Seeded::Llama);
     let cluster = Cluster::up(folder.path(), &["--worker-timeout=4"]);
     let own = cluster.each("pid");
-    let mut by_hand = Process::spawn(&mut cluster.worker(1, 0));
+    let by_hand = Process::spawn(&mut cluster.worker(1, 0));
     cluster.until(2, "ready");
     signal(cluster.process.pid(), Signal::STOP);
-    by_hand.wait().failed_with(&["lost the coordinator"]);
+    by_hand.logged("lost the coordinator");
+    drop(by_hand);
     signal(cluster.process.pid(), Signal::CONT);
     cluster.until(1, "ready");
     cluster.ask(Via::Grpc, &greedy(1, 20, 8));
     assert_eq!(cluster.each("pid"), own);
+    assert!(cluster.process.log("lost the coordinator").is_empty());
 }
 
 #[test]

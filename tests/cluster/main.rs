@@ -2,12 +2,14 @@
 //!
 //! To run these where there is no Cargo, copy this executable and `baton`, and set `BATON_BIN`.
 
+mod access;
 mod bad_input;
 mod by_hand;
 mod calls;
 mod chaos;
 mod clients;
 mod download;
+mod drains;
 mod faults;
 mod golden;
 mod gpu;
@@ -18,11 +20,14 @@ mod handoff;
 mod handoff_faults;
 mod hybrid;
 mod invariance;
+mod kubernetes;
 mod lifecycle;
 mod logs;
 mod metrics;
 mod partitions;
 mod plan;
+mod ports;
+mod probes;
 mod recovery;
 mod rules;
 mod saturation;

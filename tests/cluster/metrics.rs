@@ -14,6 +14,7 @@ fn after_a_hand_off(folder: &Folder) -> Cluster {
     let cluster = split(folder.path(), &["--prefill=1", r#"--served-name=a "b" \c"#]);
     cluster.ask(Via::Grpc, &greedy(1, 100, 8));
     cluster.returns_to_baseline();
+    eventually("experts are counted", || Metrics::of(&cluster).0.find("baton_expert_tokens_total"));
     cluster
 }
 
@@ -125,8 +126,31 @@ fn a_tensor_parallel_group_counts_each_preemption_once() {
 }
 
 #[test]
+fn each_token_is_counted_once_for_each_expert_that_it_is_routed_to() {
+    let folder = Folder::of(Seeded::GraniteMoe);
+    let config = std::fs::read_to_string(format!("{}/config.json", folder.path())).unwrap();
+    let config: Value = serde_json::from_str(&config).unwrap();
+    let [top_k, layers] =
+        ["num_experts_per_tok", "num_hidden_layers"].map(|key| config[key].as_f64().unwrap());
+    for layout in ["--ranks=2", "--tensor-parallel=2"] {
+        let cluster = Cluster::up(folder.path(), &[layout]);
+        cluster.ask_alone(Via::Grpc, &[1, 2].map(|seed| greedy(seed, 40, 11)));
+        eventually("all are counted", || {
+            let metrics = Metrics::of(&cluster);
+            let all = metrics
+                .0
+                .contains("baton_expert_tokens_total")
+                .then(|| metrics.sum("expert_tokens_total"))?;
+            assert!(all <= 100.0 * top_k * layers, "{layout}: {all}");
+            (all == 100.0 * top_k * layers).then_some(())
+        });
+        assert_eq!(Metrics::of(&cluster).sum(r#"expert_tokens_total{layer="1"}"#), 100.0 * top_k);
+    }
+}
+
+#[test]
 fn transfers_are_those_of_the_cluster_status() {
-    let folder = Folder::of(Seeded::Llama);
+    let folder = Folder::of(Seeded::GraniteMoe);
     let cluster = after_a_hand_off(&folder);
     let of_link = |field: &str| cluster.links()[0][field].as_u64().unwrap() as u32;
     assert!(of_link("bytes") > 0);
@@ -141,7 +165,7 @@ fn transfers_are_those_of_the_cluster_status() {
 #[test]
 #[ignore = "needs promtool on the path"]
 fn promtool_accepts_the_metrics() {
-    let folder = Folder::of(Seeded::Llama);
+    let folder = Folder::of(Seeded::GraniteMoe);
     let metrics = Metrics::of(&after_a_hand_off(&folder));
     let check = Process::run(Command::new("promtool").args(["check", "metrics"]), &metrics.0);
     assert!(check.status.success(), "{check:#?}");
@@ -149,7 +173,7 @@ fn promtool_accepts_the_metrics() {
 
 #[test]
 fn every_query_of_the_dashboard_names_metrics_that_exist() {
-    let folder = Folder::of(Seeded::Llama);
+    let folder = Folder::of(Seeded::GraniteMoe);
     let metrics = Metrics::of(&after_a_hand_off(&folder));
     let dashboard: Value =
         serde_json::from_str(include_str!("../../deploy/grafana/baton.json")).unwrap();

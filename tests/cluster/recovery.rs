@@ -53,9 +53,19 @@ fn a_rank_whose_step_hangs_is_restarted_and_not_the_one_that_waits_for_it() {
     let cluster = up(&folder, "step-hangs:1:300", &["--tensor-parallel=2", TIMEOUT]);
     let (pids, hanging) = (cluster.each_of("both", "pid"), cluster.begin(&greedy(1, 300, 1)));
     cluster.process.logged("worker 1: a step made no progress for 2s");
+    cluster.process.logged("a group has stalled");
     drop(hanging);
     cluster.ask(Via::Grpc, &greedy(2, 20, 8));
     assert!(!is_running(pids[1]) && cluster.each("pid").contains(&pids[0]));
+}
+
+#[test]
+#[ignore = "keeps a core busy for half a minute"]
+fn a_step_that_spins_for_ever_is_noticed() {
+    let folder = Folder::of(Seeded::Llama);
+    let cluster = up(&folder, "step-spins:0:300", &[TIMEOUT]);
+    let _spinning = cluster.begin(&greedy(1, 300, 1));
+    cluster.process.logged("worker 0: a step made no progress");
 }
 
 #[test]

@@ -3,6 +3,7 @@
 //!
 //! A helper panics, naming the cause, on anything that a test has no reason to expect.
 
+mod caller;
 mod cluster;
 mod collector;
 mod golden;
@@ -17,6 +18,7 @@ mod request;
 use std::time::{Duration, Instant};
 
 pub use baton_model::seeded::{self, Seeded};
+pub use caller::{Caller, Certificate, agent};
 pub use cluster::Cluster;
 pub use collector::{Collector, Span};
 pub use golden::Golden;

@@ -24,7 +24,9 @@ pub fn baton(arguments: &[&str]) -> Command {
             command.env_remove(name);
         }
     }
-    command.envs(["BATON_HTTP", "BATON_GRPC", "BATON_INTERNAL"].map(|name| (name, "127.0.0.1:0")));
+    command.envs(
+        ["HTTP", "GRPC", "INTERNAL", "PROBES"].map(|port| (format!("BATON_{port}"), "127.0.0.1:0")),
+    );
     // Tests freeze workers to line requests up.
     command.env("BATON_WORKER_TIMEOUT", "600");
     command.env("BATON_DEVICE", "cpu").args(arguments);
@@ -94,6 +96,26 @@ impl Process {
             assert!(found.is_some() || self.child.try_wait().unwrap().is_none(), "it exited");
             found.map(|rest| rest.trim().into())
         })
+    }
+
+    /// The status that its probe at `path` gives, or 0 if nothing answers.
+    pub fn probe(&mut self, path: &str) -> u16 {
+        let reply = crate::agent(None).get(self.printed("Probes") + path).call();
+        reply.map_or(0, |reply| reply.status().as_u16())
+    }
+
+    /// Waits until its start-up, readiness and liveness probes pass or fail as given.
+    #[track_caller]
+    pub fn until_probes(&mut self, wanted: [bool; 3]) {
+        eventually(&format!("the probes say {wanted:?}"), || {
+            let found = ["/startupz", "/readyz", "/livez"].map(|path| self.probe(path));
+            (found == wanted.map(|passes| if passes { 200 } else { 503 })).then_some(())
+        });
+    }
+
+    /// Whether it has exited.
+    pub fn has_ended(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_some()
     }
 
     /// Waits for a line of standard error that holds `words`.

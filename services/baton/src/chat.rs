@@ -3,24 +3,30 @@
 use std::io::{IsTerminal, Write};
 use std::time::Instant;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use baton_proto::v1::inference_client::InferenceClient;
 use baton_proto::v1::{self, ChatMessage, GenerateRequest, Prompt, prompt};
 use tokio::io::{AsyncBufReadExt, BufReader};
-use tonic::transport::Channel;
+use tonic::metadata::AsciiMetadataValue;
+use tonic::service::interceptor::{InterceptedService, Interceptor};
+use tonic::transport::{Channel, ClientTlsConfig, Endpoint};
+use tonic::{Code, Request, Status};
 
 use crate::cli::{Chat, url};
 use crate::logging::ERROR_PREFIX;
 use crate::terminal;
 
 pub async fn run(options: Chat) -> Result<()> {
-    let mut client = InferenceClient::connect(url(&options.grpc)).await.map_err(|error| {
-        let error = anyhow!(error);
-        anyhow!("no cluster answers at {}: {}", options.grpc, error.root_cause())
-    })?;
-    let model = client.get_model(v1::GetModelRequest {}).await.map_err(|_| {
+    let mut client = connect(&options).await?;
+    let model = client.get_model(v1::GetModelRequest {}).await.map_err(|status| {
         let at = &options.grpc;
-        anyhow!("{at} does not answer as Baton's gRPC port; give --grpc that, not the HTTP address")
+        match status.code() {
+            Code::Unauthenticated => anyhow!("the cluster at {at} needs its --api-key"),
+            _ => anyhow!(
+                "{at} does not answer as Baton's gRPC port; give --grpc that, not the HTTP \
+                 address, and with https:// if it has TLS"
+            ),
+        }
     })?;
     let turns = options.system.iter().map(|text| turn("system", text)).collect();
     let mut conversation = Conversation { client, options: &options, turns };
@@ -55,8 +61,38 @@ pub async fn run(options: Chat) -> Result<()> {
     Ok(())
 }
 
+type Client = InferenceClient<InterceptedService<Channel, Key>>;
+
+/// Adds the API key to each call.
+struct Key(Option<AsciiMetadataValue>);
+
+impl Interceptor for Key {
+    fn call(&mut self, mut call: Request<()>) -> Result<Request<()>, Status> {
+        if let Some(value) = self.0.clone() {
+            call.metadata_mut().insert("authorization", value);
+        }
+        Ok(call)
+    }
+}
+
+async fn connect(options: &Chat) -> Result<Client> {
+    let key = options.client.authorization().map(|value| value.parse()).transpose();
+    let key = Key(key.context("--api-key is not printable ASCII")?);
+    let connected = async {
+        let mut endpoint = Endpoint::from_shared(url(&options.grpc))?;
+        if endpoint.uri().scheme_str() == Some("https") {
+            endpoint = endpoint.tls_config(ClientTlsConfig::new().with_native_roots())?;
+        }
+        anyhow::Ok(endpoint.connect().await?)
+    };
+    let channel = connected.await.map_err(|error| {
+        anyhow!("no cluster answers at {}: {}", options.grpc, error.root_cause())
+    })?;
+    Ok(InferenceClient::with_interceptor(channel, key))
+}
+
 struct Conversation<'a> {
-    client: InferenceClient<Channel>,
+    client: Client,
     options: &'a Chat,
     /// Only exchanges that finished.
     turns: Vec<ChatMessage>,
@@ -78,6 +114,7 @@ impl Conversation<'_> {
         let (mut reply, mut tokens, mut first) = (String::new(), 0, None);
         let mut out = std::io::stdout();
         while let Some(delta) = stream.message().await.map_err(refusal)? {
+            write!(std::io::stderr(), "{}", delta.reasoning)?;
             write!(out, "{}", delta.text)?;
             out.flush()?;
             reply.push_str(&delta.text);
@@ -98,6 +135,6 @@ fn turn(role: &str, content: &str) -> ChatMessage {
     ChatMessage { role: role.into(), content: Some(content.into()), ..Default::default() }
 }
 
-fn refusal(status: tonic::Status) -> anyhow::Error {
+fn refusal(status: Status) -> anyhow::Error {
     anyhow!("{}", status.message())
 }

@@ -1,14 +1,17 @@
 //! The command line. Every option has a `BATON_*` variable, which the option overrides.
 
 mod cluster;
+mod serving;
+mod worker;
 
-use baton_model::Role;
 use clap::parser::ValueSource;
 use clap::{Arg, Args, CommandFactory, FromArgMatches, Parser, Subcommand, value_parser};
 
 use crate::device::{Choice, KvCache};
 use crate::logging::{self, Format};
 pub use cluster::{Cluster, Group};
+pub use serving::{Client, Lifecycle, Public};
+pub use worker::Worker;
 
 const DEFAULT_MODEL: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
 pub const DEFAULT_HTTP: &str = "127.0.0.1:8000";
@@ -111,43 +114,15 @@ pub struct Coordinator {
     /// Where workers join
     #[arg(long, env = "BATON_INTERNAL", value_name = "ADDR", default_value = DEFAULT_INTERNAL)]
     pub internal: String,
-}
-
-#[derive(Args)]
-pub struct Worker {
-    /// The coordinator's --internal address
-    #[arg(long, env = "BATON_COORDINATOR", value_name = "ADDR", default_value = DEFAULT_INTERNAL)]
-    pub coordinator: String,
-    /// The coordinator's --secret
-    #[arg(long, env = "BATON_SECRET", hide_env_values = true)]
-    pub secret: Option<String>,
-    /// What its group does: prefill, generation or both
-    #[arg(long, env = "BATON_ROLE", default_value = "both")]
-    pub role: Role,
-    /// Its group, among those of its role
-    #[arg(long, env = "BATON_GROUP", value_name = "G", default_value_t = 0)]
-    pub group: u32,
-    /// Its place in the group
-    #[arg(long, env = "BATON_RANK", value_name = "I", default_value_t = 0)]
-    pub rank: u32,
-    /// Where other workers reach it, as HOST or HOST:PORT; beyond loopback it needs --secret
-    #[arg(long, env = "BATON_ADVERTISE", value_name = "ADDR", default_value = "127.0.0.1")]
-    pub advertise: String,
-    /// Where the model runs
-    #[arg(long, env = "BATON_DEVICE", default_value = "auto")]
-    pub device: Choice,
-    /// The KV cache's type on a GPU; fp8 holds twice the tokens, a little less exactly
-    #[arg(long, env = "BATON_KV_CACHE", default_value = "bf16")]
-    pub kv_cache: KvCache,
-    /// Workers on this machine, which share its devices
-    #[arg(long, env = "BATON_LOCAL_WORKERS", value_name = "N", default_value_t = 1)]
-    pub local_workers: u32,
-    /// Its place among those, which picks its GPU
-    #[arg(long, env = "BATON_LOCAL_INDEX", value_name = "I", default_value_t = 0)]
-    pub local_index: u32,
-    /// Set by `baton up`: exit when standard input closes
-    #[arg(long, hide = true)]
-    pub supervised: bool,
+    /// A Kubernetes Lease, whose holder leads while the other coordinators stand by
+    #[arg(long, env = "BATON_LEASE", value_name = "NAME")]
+    pub lease: Option<String>,
+    /// The IP address at which the others and the workers reach it [default: that of --internal]
+    #[arg(long, env = "BATON_ADVERTISE", value_name = "IP")]
+    pub advertise: Option<String>,
+    /// Have only those workers load the model that were given the same
+    #[arg(long, env = "BATON_ROLLOUT", value_name = "TEXT")]
+    pub rollout: Option<String>,
 }
 
 #[derive(Args)]
@@ -169,6 +144,8 @@ pub struct Chat {
     /// The cluster's gRPC address
     #[arg(long, env = "BATON_GRPC", value_name = "ADDR", default_value = DEFAULT_GRPC)]
     pub grpc: String,
+    #[command(flatten)]
+    pub client: Client,
     /// A system message to start with
     #[arg(long, env = "BATON_SYSTEM", value_name = "TEXT")]
     pub system: Option<String>,
@@ -188,6 +165,8 @@ pub struct Status {
     /// The cluster's HTTP address
     #[arg(long, env = "BATON_HTTP", value_name = "ADDR", default_value = DEFAULT_HTTP)]
     pub http: String,
+    #[command(flatten)]
+    pub client: Client,
 }
 
 /// The URL of a server that the user named with or without a scheme.

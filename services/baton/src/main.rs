@@ -6,6 +6,9 @@ mod coordinator;
 mod device;
 mod logging;
 mod plan;
+mod probes;
+mod process;
+mod signals;
 mod source;
 mod status;
 mod terminal;
@@ -16,13 +19,15 @@ mod worker;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use tokio::signal::unix::{SignalKind, signal};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use cli::{Cli, Command};
+use signals::until_signal;
 use traces::Traces;
 
 fn main() -> ExitCode {
     keep_nccl_out_of_shared_memory();
+    allow_many_connections();
     let Err(error) = run(Cli::read()) else { return ExitCode::SUCCESS };
     logging::say_why_it_failed(&error);
     ExitCode::FAILURE
@@ -38,6 +43,13 @@ fn keep_nccl_out_of_shared_memory() {
     }
 }
 
+/// The usual soft limit is 1,024 open files, and each HTTP stream takes one.
+fn allow_many_connections() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    // Where that is refused, the soft limit is all there is.
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}
+
 fn run(cli: Cli) -> Result<()> {
     let log = cli.logging();
     let runtime = tokio::runtime::Runtime::new()?;
@@ -51,8 +63,10 @@ fn run(cli: Cli) -> Result<()> {
     let result = runtime.block_on(async {
         match cli.command {
             Command::Up(options) => up::run(options, &log).await,
-            Command::Coordinator(options) => until_signal(coordinator::run(options)).await,
-            Command::Worker(options) => until_signal(worker::run(options)).await,
+            Command::Coordinator(options) => {
+                until_signal(|drain| coordinator::run(options, drain)).await
+            }
+            Command::Worker(options) => until_signal(|drain| worker::run(options, drain)).await,
             Command::Chat(options) => chat::run(options).await,
             Command::Plan(options) => plan::run(&options),
             Command::Status(options) => status::run(&options),
@@ -63,16 +77,4 @@ fn run(cli: Cli) -> Result<()> {
     // A download may be in progress, and must not hold the exit up.
     runtime.shutdown_background();
     result
-}
-
-/// Runs `work`, or drops it at Ctrl-C or SIGTERM, which is not a failure.
-async fn until_signal(work: impl Future<Output = Result<()>>) -> Result<()> {
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    let mut terminate = signal(SignalKind::terminate())?;
-    tokio::select! {
-        biased;
-        _ = interrupt.recv() => Ok(()),
-        _ = terminate.recv() => Ok(()),
-        result = work => result,
-    }
 }

@@ -3,8 +3,9 @@
 use std::io::Write;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use baton_coordinator::{Handoffs, LinkStatus, Progress, Status, WorkerState, WorkerStatus};
+use ureq::tls::{RootCerts, TlsConfig};
 
 use crate::cli;
 
@@ -22,10 +23,17 @@ const HEADINGS: [&str; 10] = [
 ];
 
 pub fn run(options: &cli::Status) -> Result<()> {
-    let request = ureq::get(format!("{}/v1/cluster", cli::url(&options.http)));
-    let request =
-        request.config().proxy(None).timeout_global(Some(Duration::from_secs(10))).build();
+    let mut request = ureq::get(format!("{}/v1/cluster", cli::url(&options.http)));
+    if let Some(value) = options.client.authorization() {
+        request = request.header("authorization", value);
+    }
+    let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build();
+    let request = request.config().proxy(None).tls_config(tls);
+    let request = request.timeout_global(Some(Duration::from_secs(10))).build();
     let status = request.call().and_then(|reply| reply.into_body().read_json());
+    if let Err(ureq::Error::StatusCode(401)) = status {
+        bail!("the cluster at {} needs its --api-key", options.http);
+    }
     let status = status.with_context(|| format!("no cluster answers at {}", options.http))?;
     Ok(print(&status, &mut std::io::stdout())?)
 }
@@ -80,11 +88,12 @@ fn row(worker: &WorkerStatus) -> [String; HEADINGS.len()] {
         WorkerState::Loading => format!("loading {percent}%"),
         WorkerState::Warming => format!("warming {percent}%"),
         WorkerState::Ready => "ready".into(),
+        WorkerState::Draining => "draining".into(),
         WorkerState::Failed => "failed".into(),
     };
     [
         worker.id.to_string(),
-        worker.group.to_string(),
+        worker.group_name.clone().unwrap_or_else(|| worker.group.to_string()),
         worker.rank.to_string(),
         worker.role.clone(),
         state,

@@ -3,14 +3,16 @@
 
 use std::collections::HashMap;
 
-use baton_proto::v1::cluster::{Hello, Order, report};
+use baton_proto::v1::cluster::{Hello, News, Order, report};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, timeout_at};
 
-use crate::cluster::{Action, Cluster, RequestId, WorkerId};
-use crate::{Event, Handle, Job, Refusal, Serving, Settings, Status, Timing};
+use crate::cluster::{Action, Cluster, LEADER, RequestId, WorkerId};
+use crate::{Event, Handle, Job, Office, Refusal, Serving, Settings, Status, Timing};
 
 const MAILBOX: usize = 1024;
+/// Orders that may wait for a worker, which is owed only a few for each row, or for the leader.
+pub const ORDERS: usize = 1 << 17;
 
 /// Events that a job may have beside its tokens: its start, its scores and its end.
 const OTHER_EVENTS: usize = 3;
@@ -21,11 +23,17 @@ pub type Orders = mpsc::Sender<Result<Order, tonic::Status>>;
 type Accepted = (RequestId, mpsc::Receiver<Event>, watch::Receiver<Timing>);
 
 pub enum Command {
-    Submit(Job, oneshot::Sender<Result<Accepted, Refusal>>),
+    /// A job, and whether a standby has taken it already.
+    Submit(Job, bool, oneshot::Sender<Result<Accepted, Refusal>>),
     Cancel(RequestId),
     Join(WorkerId, Hello, Orders),
     Report(WorkerId, report::Kind),
     Leave(WorkerId),
+    Appoint(Office),
+    /// The way to the leader, which then counts as the worker [`LEADER`].
+    Follow(Orders),
+    News(News, Option<Box<Status>>),
+    Ping(oneshot::Sender<()>),
 }
 
 pub struct Actor {
@@ -71,8 +79,10 @@ impl Actor {
 
     fn obey(&mut self, command: Command) {
         match command {
-            Command::Submit(job, reply) => {
-                let answer = self.cluster.submit(job).map(|(id, max_tokens)| {
+            Command::Submit(job, forwarded, reply) => {
+                let answer =
+                    if forwarded { self.cluster.admit(job) } else { self.cluster.submit(job) };
+                let answer = answer.map(|(id, max_tokens)| {
                     let (reader, events) = mpsc::channel(max_tokens as usize + OTHER_EVENTS);
                     let (timer, timing) = watch::channel(Timing::default());
                     self.readers.insert(id, (reader, timer));
@@ -83,12 +93,23 @@ impl Actor {
                 }
             }
             Command::Cancel(id) => self.cancel(id),
+            // The end of its stream sends the worker to look for the leader.
+            Command::Join(..) if !self.cluster.leads() => {}
             Command::Join(id, hello, orders) => {
                 self.workers.insert(id, orders);
                 self.cluster.join(id, hello);
             }
             Command::Report(id, report) => self.cluster.report(id, report),
             Command::Leave(id) => self.leave(id),
+            Command::Appoint(office) => {
+                self.workers.clear();
+                self.cluster.appoint(&office);
+            }
+            Command::Follow(orders) => drop(self.workers.insert(LEADER, orders)),
+            // News that comes after the way there has overflowed is of requests since taken back.
+            Command::News(..) if !self.workers.contains_key(&LEADER) => {}
+            Command::News(news, status) => self.cluster.news(news, status.map(|status| *status)),
+            Command::Ping(reply) => _ = reply.send(()),
         }
     }
 

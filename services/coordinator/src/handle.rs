@@ -20,10 +20,26 @@ pub struct Handle {
 impl Handle {
     /// Queues a job or refuses it, without waiting for any worker.
     pub async fn submit(&self, job: Job) -> Result<Events, Refusal> {
+        self.enqueue(job, false).await
+    }
+
+    /// The same for a standby's job, for which the queue is never too full, as it may be under way.
+    pub(crate) async fn submit_forwarded(&self, job: Job) -> Result<Events, Refusal> {
+        self.enqueue(job, true).await
+    }
+
+    async fn enqueue(&self, job: Job, forwarded: bool) -> Result<Events, Refusal> {
         let (reply, answer) = oneshot::channel();
-        self.mailbox.send(Command::Submit(job, reply)).await.map_err(|_| Refusal::NotReady)?;
+        let command = Command::Submit(job, forwarded, reply);
+        self.mailbox.send(command).await.map_err(|_| Refusal::NotReady)?;
         let (id, events, timing) = answer.await.map_err(|_| Refusal::NotReady)??;
         Ok(Events { id, events, timing, mailbox: self.mailbox.clone(), ended: false })
+    }
+
+    /// Waits until the coordinator has done all that was asked of it before. False if it has stopped.
+    pub async fn ping(&self) -> bool {
+        let (reply, answer) = oneshot::channel();
+        self.mailbox.send(Command::Ping(reply)).await.is_ok() && answer.await.is_ok()
     }
 
     /// Set while requests can be served. Changes only as workers come and go.

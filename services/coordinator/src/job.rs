@@ -105,7 +105,7 @@ pub enum Finish {
 }
 
 /// Why a job that was taken could not finish.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, serde::Serialize, serde::Deserialize)]
 pub enum Failure {
     /// Worth retrying.
     #[error("a worker was lost and no other came in time to take the request; try again shortly")]

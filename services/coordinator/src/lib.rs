@@ -2,25 +2,34 @@
 //!
 //! Every decision is made in `cluster`, a state machine with no I/O. `actor` is the task that owns
 //! it, `service` the port that workers join, and [`Handle`] the way in for the gateway.
+//!
+//! Of several coordinators one has the workers. Each of the others keeps its own requests, and has
+//! the leader run them: `standby` is its end of that, and `errands` the leader's.
 
 mod actor;
 mod cluster;
+mod errands;
 mod handle;
 mod job;
 mod service;
+mod standby;
 mod status;
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use baton_model::{Parallelism, Role, Shard, Strategy, Transport};
 use tokio::net::TcpListener;
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 pub use cluster::{Plan, Planner};
 pub use handle::{Events, Handle};
 pub use job::{Event, Failure, Finish, Job, Refusal, Timing};
-pub use status::{Handoffs, LinkStatus, Progress, Serving, Status, WorkerState, WorkerStatus};
+pub use status::{
+    CoordinatorStatus, Handoffs, LinkStatus, Progress, Serving, Status, WorkerState, WorkerStatus,
+};
 
 /// The target of the spans that make up a request's trace.
 pub const TRACE_TARGET: &str = "baton_trace";
@@ -64,6 +73,25 @@ pub struct Settings {
     pub queue: usize,
     /// What workers must present. Needed unless the port is on loopback.
     pub secret: Option<String>,
+    /// What a worker must have been started with, unless it has loaded a model already.
+    pub rollout: String,
+    /// What it is until it is [appointed](Coordinator::appoint) to something else.
+    pub office: Office,
+}
+
+/// A coordinator's place among those of its cluster.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Office {
+    /// It takes the workers, but for those that have served under a later term.
+    Leader {
+        /// Rises with each leader, and its lower 32 bits count them. Zero without an election.
+        term: u64,
+    },
+    /// It sends workers and requests on to the leader.
+    Standby {
+        /// The leader's port for workers, if there is a leader.
+        leader: Option<String>,
+    },
 }
 
 impl Default for Settings {
@@ -87,6 +115,8 @@ impl Default for Settings {
             max_context: None,
             queue: 4096,
             secret: None,
+            rollout: String::new(),
+            office: Office::Leader { term: 0 },
         }
     }
 }
@@ -135,10 +165,13 @@ pub enum StartError {
     Listener(std::io::Error),
 }
 
-/// A running coordinator. Dropping it ends every job and dismisses the workers.
+/// A running coordinator. Dropping it ends every job and lets the workers go.
 #[derive(Debug)]
 pub struct Coordinator {
     handle: Handle,
+    office: watch::Sender<Office>,
+    /// Each standby's call holds a clone of what the port holds once.
+    standbys: std::sync::Weak<()>,
     _tasks: JoinSet<()>,
 }
 
@@ -148,12 +181,27 @@ impl Coordinator {
         let address = listener.local_addr().map_err(StartError::Listener)?;
         let secret = settings.secret.clone().filter(|secret| !secret.is_empty());
         check_port(address, secret.as_deref())?;
-        let patience = settings.worker_timeout;
-        let (actor, handle) = actor::Actor::new(settings);
-        let mut tasks = JoinSet::new();
+        let settings = Settings { secret, ..settings };
+        let (office, standbys) = (watch::Sender::new(settings.office.clone()), Arc::new(()));
+        let (actor, handle) = actor::Actor::new(settings.clone());
+        let (mut tasks, weak) = (JoinSet::new(), Arc::downgrade(&standbys));
+        // The port takes nobody as leader before the actor has been told.
+        let held = watch::Sender::new(settings.office.clone());
+        let door = service::Door::new(settings.clone(), handle.clone(), held.subscribe(), standbys);
         tasks.spawn(actor.run());
-        tasks.spawn(service::serve(listener, secret, patience, handle.mailbox.clone()));
-        Ok(Self { handle, _tasks: tasks })
+        tasks.spawn(door.serve(listener));
+        tasks.spawn(standby::hold(settings, office.subscribe(), held, handle.mailbox.clone()));
+        Ok(Self { handle, office, standbys: weak, _tasks: tasks })
+    }
+
+    /// Changes its office. Its requests go on, wherever the workers are.
+    pub fn appoint(&self, office: Office) {
+        self.office.send_if_modified(|held| std::mem::replace(held, office.clone()) != office);
+    }
+
+    /// Whether another coordinator follows this one, and so could take over.
+    pub fn has_standby(&self) -> bool {
+        self.standbys.strong_count() > 1
     }
 
     /// The way to submit jobs and watch the cluster.

@@ -1,5 +1,7 @@
 //! The cluster as seen from outside. [`Status`] is the body of `GET /v1/cluster`.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 /// What the cluster can serve while some group is ready.
@@ -26,6 +28,24 @@ pub struct Status {
     pub handoffs: Handoffs,
     /// From prefill workers to generation workers, while both their groups are ready.
     pub links: Vec<LinkStatus>,
+    /// The process that answers. All else is the leader's view.
+    pub coordinator: CoordinatorStatus,
+    /// On the leader, the tokens routed to each expert of each layer that has experts.
+    #[serde(skip)]
+    pub expert_tokens: Arc<Vec<Vec<u64>>>,
+}
+
+/// One coordinator.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CoordinatorStatus {
+    /// Whether it has the workers.
+    pub leads: bool,
+    /// Or whether it hears from the one that has.
+    pub follows: bool,
+    /// The longest sequence that it takes, be it only to wait for a restart.
+    pub admits: Option<u32>,
+    /// Requests that it has taken and that have not ended.
+    pub requests: usize,
 }
 
 /// Counts of hand-offs, since the start unless they say otherwise.
@@ -69,12 +89,16 @@ pub struct WorkerStatus {
     pub id: u32,
     /// Its group, among those of its role.
     pub group: u32,
+    /// That group's name, if it has one.
+    pub group_name: Option<String>,
     /// Its place in the group.
     pub rank: u32,
     /// `prefill`, `generation` or `both`.
     pub role: String,
     /// How far it has come.
     pub state: WorkerState,
+    /// Whether requests can go through it: its group serves, and is paired if it has to be.
+    pub routable: bool,
     /// Its process, on its own host.
     pub pid: u32,
     /// The device's name. Empty while loading.
@@ -114,6 +138,8 @@ pub enum WorkerState {
     Warming,
     /// Serving.
     Ready,
+    /// Serving the requests that its group has, until it or another rank leaves.
+    Draining,
     /// Gone, for the reason in [`WorkerStatus::error`].
     Failed,
 }

@@ -55,8 +55,10 @@ pub enum Error {
     TooLong(String),
     #[error("the model `{asked}` is not served here; this server has `{served}`")]
     UnknownModel { asked: String, served: String },
-    #[error("the request is larger than the limit of {} MiB", crate::MAX_REQUEST_BYTES >> 20)]
-    TooLarge,
+    #[error("the request is larger than the limit of {} MiB", .0 >> 20)]
+    TooLarge(usize),
+    #[error("{0}")]
+    Unauthenticated(&'static str),
     /// The queue is full. Worth a retry.
     #[error("{0}")]
     Busy(String),

@@ -31,6 +31,7 @@ pub struct Gateway {
     pub cluster: Handle,
     /// In seconds of Unix time.
     pub started: i64,
+    pub max_request_bytes: usize,
     pub metrics: Arc<Requests>,
     heavy_work: HeavyWork,
 }
@@ -53,11 +54,11 @@ impl HeavyWork {
 }
 
 impl Gateway {
-    pub fn new(model: Model, cluster: Handle) -> Self {
+    pub fn new(model: Model, cluster: Handle, max_request_bytes: usize) -> Self {
         let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
         let (heavy_work, started) = (HeavyWork::new(cores), jiff::Timestamp::now().as_second());
         let metrics = Arc::new(Requests::new(&model.name));
-        Self { model: Arc::new(model), cluster, started, metrics, heavy_work }
+        Self { model: Arc::new(model), cluster, started, max_request_bytes, metrics, heavy_work }
     }
 
     /// The most tokens in a prompt and its reply together. None while nothing can be served.

@@ -27,5 +27,5 @@ pub use error::StartError;
 pub use listen::*;
 pub use model::Model;
 
-/// The largest HTTP body or gRPC message that is read: room for two million ids.
+/// By default, the largest HTTP body or gRPC message that is read: room for two million ids.
 pub const MAX_REQUEST_BYTES: usize = 16 << 20;

@@ -33,13 +33,15 @@ pub enum Point {
     StreamCut,
     /// `write-delayed`: pages that reach the rank by gRPC are written a second late.
     WriteDelayed,
-    /// `step-fails`: the CPU fails as a device would. This and the next two count the tokens of the
+    /// `step-fails`: the CPU fails as a device would. This and the next three count the tokens of the
     /// step's longest sequence.
     StepFails,
     /// `step-hangs`: the CPU's step never ends.
     StepHangs,
     /// `step-crawls`: the CPU's step computes for four seconds more.
     StepCrawls,
+    /// `step-spins`: the CPU's step computes for ever.
+    StepSpins,
 }
 
 #[derive(Debug, PartialEq)]
@@ -76,6 +78,7 @@ fn parse(entry: &str) -> Option<Fault> {
         "step-fails" => Point::StepFails,
         "step-hangs" => Point::StepHangs,
         "step-crawls" => Point::StepCrawls,
+        "step-spins" => Point::StepSpins,
         _ => return None,
     };
     Some(Fault { point, rank: rank.parse().ok()?, from: from.parse().ok()? })
@@ -99,12 +102,15 @@ pub fn check(point: Point, rank: u32, tokens: usize) -> Result<()> {
     Ok(())
 }
 
-/// Fails, hangs or crawls if `rank` is to in this step.
+/// Fails, hangs, spins or crawls if `rank` is to in this step.
 pub fn disturb(rank: u32, step: &Step) -> Result<()> {
     const CRAWL: Duration = Duration::from_secs(4);
     let longest = step.chunks.iter().map(Chunk::end).max().unwrap_or(0) as usize;
     while strikes(Point::StepHangs, rank, longest) {
         std::thread::park();
+    }
+    while strikes(Point::StepSpins, rank, longest) {
+        std::thread::yield_now();
     }
     if strikes(Point::StepCrawls, rank, longest) {
         let began = Instant::now();

@@ -1,54 +1,51 @@
-//! The one thread that owns the engine. It loads the model, and then obeys the coordinator until
-//! its inbox closes.
+//! The one thread that owns the engine. It loads the model, and then obeys one coordinator after
+//! another.
 
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::mpsc::{Receiver, Sender, channel};
 
 use baton_model::{Engine, Parallelism, Shard};
 use baton_proto::v1::cluster::{self, LoadModel, order, report};
 use tokio::sync::{mpsc, oneshot, watch};
 
-use crate::Progress;
 use crate::mesh::Mesh;
-use crate::orders::Session;
+use crate::orders::Outfit;
 use crate::port::{Halt, Port};
 use crate::transfer::Stock;
 use crate::watchdog::Pulse;
-
-/// Orders that may wait for the thread. Beyond that they wait in the stream.
-const ORDERS: usize = 1024;
+use crate::{Health, Progress};
 
 /// Reports of progress in a whole load.
 const PROGRESS_REPORTS: u64 = 200;
 
 pub type Loader = Box<dyn FnOnce(&str, Shard, Progress) -> Result<Box<dyn Engine>, String> + Send>;
 
+/// The thread's ends of a session's queues. The first order is `load_model`.
+pub type Queues = (mpsc::Receiver<order::Kind>, mpsc::Sender<report::Kind>);
+
 /// The thread, as seen from outside.
 pub struct Device {
-    loaded: oneshot::Receiver<()>,
     stopped: oneshot::Receiver<Halt>,
 }
 
 impl Device {
-    /// Starts the thread, and gives its inbox.
+    /// Starts the thread, which runs until it fails or can be sent no more queues.
     pub fn start(
         load: Loader,
         stock: Arc<Stock>,
         mesh: watch::Receiver<Option<Arc<Mesh>>>,
-        reports: mpsc::Sender<report::Kind>,
         pulse: Arc<Pulse>,
-    ) -> (Self, mpsc::Sender<order::Kind>) {
-        let (inbox, orders) = mpsc::channel(ORDERS);
-        let ((has_loaded, loaded), (has_stopped, stopped)) =
-            (oneshot::channel(), oneshot::channel());
+    ) -> (Self, Sender<Queues>) {
+        let ((queues, sessions), (has_stopped, stopped)) = (channel(), oneshot::channel());
         let thread = std::thread::Builder::new().name("device".into());
         let spawned = thread.spawn(move || {
-            let Err(cause) = drive(load, stock, mesh, has_loaded, Port { orders, reports, pulse });
+            let Err(cause) = drive(load, stock, mesh, &sessions, &pulse);
             let _ = has_stopped.send(cause);
         });
         spawned.expect("a thread can be started");
-        (Self { loaded, stopped }, inbox)
+        (Self { stopped }, queues)
     }
 
     /// Waits for the thread to stop, and says why it did.
@@ -56,10 +53,10 @@ impl Device {
         (&mut self.stopped).await.unwrap_or(Halt::Panicked)
     }
 
-    /// Once the inbox is closed, waits until the device is let go. A load cannot be interrupted, so
+    /// Once its queues are closed, waits until the device is let go. A load cannot be interrupted, so
     /// a thread that is still loading is left to end with the process.
-    pub async fn stop(mut self) {
-        if self.loaded.try_recv().is_ok() {
+    pub async fn stop(mut self, health: &watch::Sender<Health>) {
+        if health.borrow().loaded {
             self.halted().await;
         }
     }
@@ -69,11 +66,17 @@ fn drive(
     load: Loader,
     stock: Arc<Stock>,
     mesh: watch::Receiver<Option<Arc<Mesh>>>,
-    has_loaded: oneshot::Sender<()>,
-    mut port: Port,
+    sessions: &Receiver<Queues>,
+    pulse: &Arc<Pulse>,
 ) -> Result<Infallible, Halt> {
-    let order::Kind::LoadModel(model) = port.order()? else { return Err(Halt::OutOfTurn) };
-    let LoadModel { source, ranks, tensor_parallel, patience_ms } = model;
+    let next_session = || {
+        let (orders, reports) = sessions.recv().or(Err(Halt::Closed))?;
+        let mut port = Port { orders, reports, pulse: pulse.clone() };
+        let order::Kind::LoadModel(model) = port.order()? else { return Err(Halt::OutOfTurn) };
+        pulse.patience_ms.store(model.patience_ms, Ordering::Relaxed);
+        Ok((port, model))
+    };
+    let (mut port, LoadModel { source, ranks, tensor_parallel, .. }) = next_session()?;
     let parallelism = if tensor_parallel { Parallelism::Tensor } else { Parallelism::Data };
     let last = AtomicU64::new(u64::MAX);
     let engine = load(&source, Shard { rank: stock.rank, ranks, parallelism }, &|done, total| {
@@ -84,8 +87,11 @@ fn drive(
         }
     })
     .map_err(Halt::Load)?;
-    port.pulse.patience_ms.store(patience_ms, Ordering::Relaxed);
-    port.pulse.on_host.store(engine.profile().depth == 1, Ordering::Relaxed);
-    let _ = has_loaded.send(());
-    Session::new(engine, port, parallelism, mesh, stock).run()
+    pulse.on_host.store(engine.profile().depth == 1, Ordering::Relaxed);
+    pulse.health.send_modify(|health| health.loaded = true);
+    let mut outfit = Outfit::new(engine, parallelism, mesh, stock);
+    loop {
+        outfit.obey_all(port)?;
+        (port, _) = next_session()?;
+    }
 }

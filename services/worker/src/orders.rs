@@ -13,6 +13,7 @@ use baton_proto::v1::cluster::{answer::Kind as Answer, order::Kind as Order, rep
 use sha2::{Digest, Sha256};
 use tokio::sync::watch;
 
+use crate::experts::Tally;
 use crate::lockstep::Lockstep;
 use crate::mesh::Mesh;
 use crate::port::{Halt, Port};
@@ -21,39 +22,53 @@ use crate::transfer::Stock;
 
 const DONE: Answer = Answer::Done(Nothing {});
 
-pub struct Session {
+/// All that outlasts a session.
+pub struct Outfit {
     engine: Box<dyn Engine>,
-    port: Port,
     parallelism: Parallelism,
     /// Never set for a group of one.
     mesh: watch::Receiver<Option<Arc<Mesh>>>,
     stock: Arc<Stock>,
     reserved: Option<Limits>,
+    /// Those last adopted, which spare a new coordinator the tuning.
+    tactics: Option<Vec<u8>>,
     /// Present from `serve` until the next warmup.
     rank: Option<Rank>,
 }
 
-impl Session {
+impl Outfit {
     pub fn new(
         engine: Box<dyn Engine>,
-        port: Port,
         parallelism: Parallelism,
         mesh: watch::Receiver<Option<Arc<Mesh>>>,
         stock: Arc<Stock>,
     ) -> Self {
-        Self { engine, port, parallelism, mesh, stock, reserved: None, rank: None }
+        Self { engine, parallelism, mesh, stock, reserved: None, tactics: None, rank: None }
+    }
+
+    /// Obeys one coordinator until it is gone, and then drops its requests and leaves the exchange.
+    pub fn obey_all(&mut self, mut port: Port) -> Result<(), Halt> {
+        match self.answer_all(&mut port) {
+            Err(Halt::Closed) => {}
+            Err(halt) => return Err(halt),
+        }
+        port.pulse.watched(|| self.engine.disconnect());
+        self.rank = None;
+        Ok(())
     }
 
     /// Says that the model is loaded, and answers each order from then on.
-    pub fn run(mut self) -> Result<Infallible, Halt> {
+    fn answer_all(&mut self, port: &mut Port) -> Result<Infallible, Halt> {
         let digest = Sha256::digest(self.engine.identity());
         let model = digest[..8].iter().map(|byte| format!("{byte:02x}")).collect();
         let mut answer = Some(Answer::Loaded(model));
         loop {
             if let kind @ Some(_) = answer {
-                self.port.report(report::Kind::Answer(cluster::Answer { kind }))?;
+                port.report(report::Kind::Answer(cluster::Answer { kind }))?;
             }
-            answer = match self.port.order()? {
+            answer = match port.order()? {
+                // What a lost coordinator has left in the queue is of no use.
+                _ if port.orders.is_closed() => return Err(Halt::Closed),
                 order @ (Order::Submit(_)
                 | Order::Cancel(_)
                 | Order::Release(_)
@@ -62,12 +77,12 @@ impl Session {
                     self.rank.as_mut().ok_or(Halt::OutOfTurn)?.obey(order)?;
                     None
                 }
-                order => Some(self.obey(order)?),
+                order => Some(self.obey(order, port)?),
             };
         }
     }
 
-    fn obey(&mut self, order: Order) -> Result<Answer, Halt> {
+    fn obey(&mut self, order: Order, port: &mut Port) -> Result<Answer, Halt> {
         let engine = self.engine.as_mut();
         match order {
             Order::Describe(_) => Ok(Answer::Profile(engine.profile().into())),
@@ -82,6 +97,7 @@ impl Session {
             Order::Reserve(limits) => {
                 // Warmup writes to pages, so whatever was lent out must end first.
                 self.rank = None;
+                port.pulse.experts.send_replace(None);
                 let limits = limits.into();
                 match self.reserved.replace(limits) {
                     None => engine.reserve(&limits)?,
@@ -91,20 +107,25 @@ impl Session {
                 let shapes = engine.warmup_shapes(&limits).into_iter().map(Into::into).collect();
                 Ok(Answer::Reserved(Reserved { shapes, cache: self.stock.open(engine)? }))
             }
-            Order::Tune(_) => Ok(Answer::Tactics(engine.tune()?)),
-            Order::SetTactics(tactics) => Ok(engine.set_tactics(&tactics).map(|()| DONE)?),
+            Order::Tune(_) => {
+                Ok(Answer::Tactics(self.tactics.clone().map_or_else(|| engine.tune(), Ok)?))
+            }
+            Order::SetTactics(tactics) => {
+                engine.set_tactics(self.tactics.insert(tactics))?;
+                Ok(DONE)
+            }
             Order::WarmUp(shape) => match engine.warm_up(shape.into()) {
                 Ok(()) => Ok(DONE),
                 Err(error) => self.survive(error.into()),
             },
             Order::Serve(serve) => {
-                let Err(halt) = self.serve(serve);
+                let Err(halt) = self.serve(serve, port);
                 self.survive(halt)
             }
             Order::Disconnect(_) => {
                 self.end_epoch("the coordinator ended the epoch");
                 // A device that hangs may let go of an aborted step, and then hang here.
-                self.port.pulse.watched(|| self.engine.disconnect());
+                port.pulse.watched(|| self.engine.disconnect());
                 Ok(DONE)
             }
             _ => Err(Halt::OutOfTurn),
@@ -119,14 +140,16 @@ impl Session {
         Ok(connected.map_or_else(|error| self.setback(Cause::Strategy, error), |()| DONE))
     }
 
-    fn serve(&mut self, serve: Serve) -> Result<Infallible, Halt> {
+    fn serve(&mut self, serve: Serve, port: &mut Port) -> Result<Infallible, Halt> {
         if !serve.resume {
             let limits = serve.limits.ok_or(Halt::OutOfTurn)?.into();
             self.rank = Some(Rank::new(limits, self.engine.as_ref(), self.stock.loans.clone()));
+            let tally = self.engine.expert_load().map(Tally::start).transpose()?;
+            port.pulse.experts.send_replace(tally);
         }
         let group = self.mesh.borrow().clone().map(|mesh| Lockstep::new(mesh, self.parallelism));
         let rank = self.rank.as_mut().ok_or(Halt::OutOfTurn)?;
-        rank.serve(self.engine.as_mut(), &mut self.port, group)
+        rank.serve(self.engine.as_mut(), port, group)
     }
 
     /// Turns a step's failure into a setback, if it is one.

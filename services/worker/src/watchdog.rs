@@ -1,28 +1,28 @@
-//! Sends the worker's heartbeats, and finds a step that is stuck.
+//! Finds a step that is stuck.
 //!
-//! The device's thread only counts its calls of the engine. A call that outlasts a heartbeat is still
-//! alive if it waits for a peer, or if the host does the arithmetic and some thread is at work or
-//! waiting for a core or the disk. So no step on the CPU is stuck merely by being slow. A GPU's
-//! host may spin while it waits, so there a thread at work counts only in a launch, and only for a while.
+//! The device's thread only counts its calls of the engine. A call that outlasts a tick is still alive
+//! if it waits for a peer, or if the host does the arithmetic and has got through an operation. It is given
+//! much longer while a thread is at work or waits for a core or the disk, as one on the CPU may be
+//! slow and a GPU's launch may compile. A GPU's host may spin while it waits, which counts for nothing.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use baton_proto::HEARTBEAT;
-use baton_proto::v1::cluster::{Nothing, report};
-use tokio::sync::mpsc;
+use tokio::sync::watch;
 use tokio::time::{MissedTickBehavior, interval};
 
+use crate::Health;
+use crate::experts::Tally;
 use crate::mesh::Door;
 use crate::port::Halt;
 
 /// How long a rank has to leave a step once its epoch has ended. One that does only waited. A GPU of
 /// a group gets a whole time-out, as it must first be freed from its peers.
 const GRACE: Duration = Duration::from_millis(500);
-/// A GPU's launch may be compiling a kernel, so it gets this many time-outs while a thread works.
-const COMPILING: u32 = 15;
+/// The time-outs that a call gets while a thread works.
+const WORKING: u32 = 15;
 
 /// What the device's thread shows of itself.
 #[derive(Default)]
@@ -33,9 +33,16 @@ pub struct Pulse {
     pub patience_ms: AtomicU64,
     /// Whether steps are computed by this process's own threads.
     pub on_host: AtomicBool,
+    pub health: watch::Sender<Health>,
+    /// Set while it serves a model that has experts.
+    pub experts: watch::Sender<Option<Tally>>,
 }
 
 impl Pulse {
+    pub fn new(health: watch::Sender<Health>) -> Self {
+        Self { health, ..Self::default() }
+    }
+
     /// Launches a step, which must not hang.
     pub fn watched_launch<T>(&self, call: impl FnOnce() -> T) -> T {
         self.launching.store(true, Relaxed);
@@ -55,31 +62,37 @@ impl Pulse {
 }
 
 /// Runs until a step is stuck. Time is counted in ticks, so a process that stood still loses none.
-pub async fn watch(pulse: Arc<Pulse>, door: &Door, reports: &mpsc::Sender<report::Kind>) -> Halt {
-    let (mut ticks, mut seen, mut still) = (interval(HEARTBEAT), 0, Duration::ZERO);
+///
+/// In a group the requests move after one time-out, before it is known which rank is to blame.
+pub async fn watch(pulse: &Pulse, door: &Door) -> Halt {
+    let (mut ticks, mut seen, mut still) = (interval(HEARTBEAT), (0, 0), Duration::ZERO);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         ticks.tick().await;
-        // If there is no room, other reports are on their way.
-        let _ = reports.try_send(report::Kind::Heartbeat(Nothing {}));
         let (calls, on_host) = (pulse.calls.load(Relaxed), pulse.on_host.load(Relaxed));
+        let progress = (calls, if on_host { baton_model::operations_run() } else { 0 });
         let mesh = door.current().borrow().clone();
-        if std::mem::replace(&mut seen, calls) != calls
+        if std::mem::replace(&mut seen, progress) != progress
             || calls.is_multiple_of(2)
             || mesh.as_ref().is_some_and(|mesh| mesh.is_waiting())
-            || (on_host && some_thread_works())
         {
             still = Duration::ZERO;
+        } else if (on_host || pulse.launching.load(Relaxed)) && some_thread_works() {
+            still += HEARTBEAT / WORKING;
+        } else {
+            still += HEARTBEAT;
+        }
+        let patience = Duration::from_millis(pulse.patience_ms.load(Relaxed));
+        let stuck = !still.is_zero() && still >= patience;
+        pulse.health.send_modify(|health| health.stuck = stuck);
+        if !stuck {
             continue;
         }
-        let compiling = pulse.launching.load(Relaxed) && !on_host && some_thread_works();
-        still += if compiling { HEARTBEAT / COMPILING } else { HEARTBEAT };
-        let patience = Duration::from_millis(pulse.patience_ms.load(Relaxed));
-        let grace = if on_host || mesh.is_none() { GRACE } else { patience };
-        if still >= patience + grace {
-            return Halt::Stuck(patience);
-        } else if still >= patience {
-            door.end("a step made no progress");
+        let reason = Halt::Stuck(patience);
+        if mesh.is_some_and(|mesh| mesh.stall(reason.to_string())) && !on_host {
+            still = GRACE;
+        } else if still >= patience + GRACE {
+            return reason;
         }
     }
 }

@@ -6,7 +6,7 @@ use baton_coordinator::{Layout, Settings};
 use baton_model::{Parallelism, Strategy, Transport};
 use clap::{Args, value_parser};
 
-use super::{DEFAULT_GRPC, DEFAULT_HTTP, DEFAULT_MODEL};
+use super::{DEFAULT_MODEL, Lifecycle, Public};
 
 /// A model, and how one group holds it.
 #[derive(Args)]
@@ -77,12 +77,10 @@ pub struct Cluster {
     /// Requests that may wait while every worker is full
     #[arg(long, env = "BATON_MAX_QUEUE", value_name = "N", default_value_t = Settings::default().queue)]
     pub max_queue: usize,
-    /// Where to serve the OpenAI API; port 0 takes a free one
-    #[arg(long, env = "BATON_HTTP", value_name = "ADDR", default_value = DEFAULT_HTTP)]
-    pub http: String,
-    /// Where to serve gRPC; port 0 takes a free one
-    #[arg(long, env = "BATON_GRPC", value_name = "ADDR", default_value = DEFAULT_GRPC)]
-    pub grpc: String,
+    #[command(flatten)]
+    pub public: Public,
+    #[command(flatten)]
+    pub lifecycle: Lifecycle,
     /// What workers must present; needed unless --internal is on loopback
     #[arg(long, env = "BATON_SECRET", hide_env_values = true)]
     pub secret: Option<String>,

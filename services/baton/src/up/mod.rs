@@ -1,6 +1,5 @@
 //! `baton up`: a coordinator in this process, and its workers as children that never outlive it.
 
-mod process;
 mod progress;
 mod workers;
 
@@ -10,22 +9,45 @@ use anyhow::{Result, ensure};
 use baton_coordinator::Status;
 use baton_model::Role;
 use tokio::task::spawn_blocking;
+use tokio_util::sync::CancellationToken;
 
 use crate::cli::{DEFAULT_GRPC, Up};
 use crate::coordinator::{Addresses, Fetched, Front, Ports};
+use crate::logging;
+use crate::process::{Process, Processes};
+use crate::signals::until_signal;
 use crate::source::Part;
-use crate::{logging, until_signal};
 use workers::Workers;
 
 pub async fn run(options: Up, log: &logging::Settings) -> Result<()> {
-    let ports = Ports::bind(&options.cluster, &options.internal).await?;
-    let mut workers = Workers::new(&options, ports.addresses.internal, log)?;
-    let result = until_signal(serve(&options, ports, &mut workers)).await;
-    workers.stop().await;
+    let mut processes = Processes::default();
+    let result = until_signal(|drain| serve(&options, log, &mut processes, drain)).await;
+    processes.stop().await;
     result
 }
 
-async fn serve(options: &Up, ports: Ports, workers: &mut Workers) -> Result<()> {
+/// The workers are kept running during a drain, as its requests need them.
+async fn serve(
+    options: &Up,
+    log: &logging::Settings,
+    processes: &mut Processes,
+    drain: CancellationToken,
+) -> Result<()> {
+    let ports = Ports::bind(&options.cluster, &options.internal, drain.clone()).await?;
+    let workers = Workers::new(options, ports.addresses.internal, log, processes)?;
+    let Some(front) = drain.run_until_cancelled(start(options, ports, workers)).await else {
+        return Ok(());
+    };
+    let front = front?;
+    let status = front.status();
+    let tend = |all: &mut [Process]| all.iter_mut().for_each(|one| one.tend(&status.borrow()));
+    tokio::select! {
+        ended = front.serve(None) => ended,
+        error = processes.keep_running(tend) => Err(error),
+    }
+}
+
+async fn start(options: &Up, ports: Ports, mut workers: Workers<'_>) -> Result<Front> {
     let (began, addresses) = (Instant::now(), ports.addresses);
     let device = options.device;
     let (settings, sides) = (options.cluster.settings(), sides(options)?);
@@ -45,9 +67,9 @@ async fn serve(options: &Up, ports: Ports, workers: &mut Workers) -> Result<()> 
             // There is a first worker however many GPUs there are, so it need not wait for them.
             workers.grow_to(&seats(&[(Role::Both, options.groups.unwrap_or(1))]), false)?;
         }
-        Front::start(cluster, ports, fetched).await
+        Front::start(cluster, settings.clone(), ports, fetched).await
     };
-    let (gpus, mut front) = tokio::try_join!(count_gpus, start)?;
+    let (gpus, front) = tokio::try_join!(count_gpus, start)?;
     let seats = match sides {
         Some(sides) => seats(&sides),
         None => seats(&[(Role::Both, options.groups.unwrap_or((gpus / ranks).max(1)))]),
@@ -55,13 +77,9 @@ async fn serve(options: &Up, ports: Ports, workers: &mut Workers) -> Result<()> 
     let talking = if sides.is_some() { seats.len() as u32 } else { ranks };
     workers.grow_to(&seats, (1..talking).contains(&gpus))?;
 
-    let status = workers.all_live(progress::until_ready(front.status(), &seats)).await?;
-    println!("{}", welcome(&status, addresses, began));
-    let status = front.status();
-    tokio::select! {
-        error = front.failed() => Err(error),
-        error = workers.keep_running(status) => Err(error),
-    }
+    let status = workers.processes.all_live(progress::until_ready(front.status(), &seats)).await?;
+    println!("{}", welcome(&status, addresses, !options.cluster.public.api_key.is_empty(), began));
+    Ok(front)
 }
 
 /// The groups of each side, if any option asks for sides.
@@ -74,7 +92,7 @@ fn sides(options: &Up) -> Result<Option<[(Role, u32); 2]>> {
     Ok((shaped || prefill.or(*generation).is_some()).then_some(counts))
 }
 
-fn welcome(status: &Status, addresses: Addresses, began: Instant) -> String {
+fn welcome(status: &Status, addresses: Addresses, needs_key: bool, began: Instant) -> String {
     let Status { model, workers, serving, links, .. } = status;
     let (count, device) = (workers.len(), workers.first().map_or("", |first| &first.device));
     let strategy = workers.iter().find_map(|worker| worker.strategy.as_ref());
@@ -83,9 +101,9 @@ fn welcome(status: &Status, addresses: Addresses, began: Instant) -> String {
     let pulling = transport.map_or(String::new(), |by| format!(", handing off by {by}"));
     let context = serving.map_or(0, |serving| serving.context);
     let seconds = began.elapsed().as_secs_f32();
-    let Addresses { http, grpc, .. } = addresses;
-    let option =
-        if grpc.to_string() == DEFAULT_GRPC { String::new() } else { format!(" --grpc {grpc}") };
+    let (http, grpc) = (addresses.http(), addresses.grpc());
+    let key = if needs_key { r#" -H "Authorization: Bearer $BATON_API_KEY""# } else { "" };
+    let option = if grpc == DEFAULT_GRPC { String::new() } else { format!(" --grpc {grpc}") };
     format!(
         r#"
 Ready in {seconds:.1} s
@@ -94,7 +112,7 @@ Ready in {seconds:.1} s
 {addresses}
 
 Try `baton chat{option}`, or:
-  curl http://{http}/v1/chat/completions -H 'Content-Type: application/json' \
+  curl {http}/v1/chat/completions -H 'Content-Type: application/json'{key} \
     -d '{{"messages": [{{"role": "user", "content": "Hello!"}}], "max_tokens": 64}}'
 "#
     )

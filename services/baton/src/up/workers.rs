@@ -1,19 +1,17 @@
-//! The workers of `baton up`: what each is told, and the loop that keeps them all running.
+//! The workers of `baton up`: which there are, and what each is told.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use anyhow::{Context, Error, Result};
-use baton_coordinator::{Settings, Status};
+use anyhow::{Context, Result};
+use baton_coordinator::Settings;
 use baton_model::Role;
 use clap::ValueEnum;
 use tokio::process::Command;
-use tokio::sync::watch;
-use tokio::time::{MissedTickBehavior, interval};
 
-use super::process::{Exits, LOOK, Process};
 use crate::cli::Up;
 use crate::logging;
+use crate::process::Processes;
 
 /// NCCL's sockets take no secret, and every rank is on this machine.
 const NCCL_ON_LOOPBACK: (&str, &str) = ("NCCL_SOCKET_IFNAME", "lo");
@@ -35,17 +33,21 @@ pub fn seats(settings: &Settings, groups: &[(Role, u32)]) -> Vec<Seat> {
     roles.zip(0..).flat_map(ranks).collect()
 }
 
-pub struct Workers {
+pub struct Workers<'a> {
     executable: PathBuf,
     /// What all workers are told.
     arguments: Vec<String>,
     secret: Option<String>,
-    processes: Vec<Process>,
-    running: Exits,
+    pub processes: &'a mut Processes,
 }
 
-impl Workers {
-    pub fn new(options: &Up, coordinator: SocketAddr, log: &logging::Settings) -> Result<Self> {
+impl<'a> Workers<'a> {
+    pub fn new(
+        options: &Up,
+        coordinator: SocketAddr,
+        log: &logging::Settings,
+        processes: &'a mut Processes,
+    ) -> Result<Self> {
         let device = options.device.to_possible_value().expect("no choice is hidden");
         let kv_cache = options.kv_cache.to_possible_value().expect("no choice is hidden");
         let format = log.format.to_possible_value().expect("no choice is hidden");
@@ -59,22 +61,21 @@ impl Workers {
                 format!("--log-format={}", format.get_name()),
             ],
             secret: options.cluster.secret.clone(),
-            processes: Vec::new(),
-            running: Exits::new(),
+            processes,
         })
     }
 
     /// Starts the workers of those `seats` that have had none.
     pub fn grow_to(&mut self, seats: &[Seat], peers_share_a_gpu: bool) -> Result<()> {
         let count = seats.len();
-        for (index, &seat) in seats.iter().enumerate().skip(self.processes.len()) {
+        for (index, &seat) in seats.iter().enumerate().skip(self.processes.count()) {
             let Seat { role, group, rank } = seat;
             // NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts.
             let apart =
                 [("NCCL_HOSTID", format!("baton-{index}")), ("NCCL_IB_DISABLE", "1".into())];
             let mut command = Command::new(&self.executable);
             command
-                .args(["worker", "--supervised", "--advertise=127.0.0.1"])
+                .args(["worker", "--supervised", "--advertise=127.0.0.1", "--rollout="])
                 .args(&self.arguments)
                 .arg(format!("--role={role}"))
                 .arg(format!("--group={group}"))
@@ -84,46 +85,8 @@ impl Workers {
                 .envs(self.secret.iter().map(|secret| ("BATON_SECRET", secret)))
                 .envs([NCCL_ON_LOOPBACK])
                 .envs(apart.into_iter().filter(|_| peers_share_a_gpu));
-            let mut process = Process::new(index, command);
-            process.start(&mut self.running)?;
-            self.processes.push(process);
+            self.processes.start(command)?;
         }
         Ok(())
-    }
-
-    /// Runs `work`, which fails if a worker exits meanwhile.
-    pub async fn all_live<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        tokio::select! {
-            result = work => result,
-            Some(exit) = self.running.join_next() => Err(exit?.1),
-        }
-    }
-
-    /// Restarts the workers that exit, and kills those that the coordinator has given up on. It
-    /// looks at the cluster only now and then, as that changes with every step.
-    pub async fn keep_running(&mut self, cluster: watch::Receiver<Status>) -> Error {
-        let mut ticks = interval(LOOK);
-        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        loop {
-            self.processes.iter_mut().for_each(|process| process.tend(&cluster.borrow()));
-            tokio::select! {
-                _ = ticks.tick() => {}
-                Some(exit) = self.running.join_next() => match exit {
-                    Ok((index, cause)) => self.processes[index].exited(&cause),
-                    Err(panic) => return panic.into(),
-                },
-            }
-            for process in self.processes.iter_mut().filter(|process| process.is_due()) {
-                if let Err(cause) = process.start(&mut self.running) {
-                    process.exited(&cause);
-                }
-            }
-        }
-    }
-
-    /// Kills the workers and waits, so that their devices are free when it returns.
-    pub async fn stop(self) {
-        drop(self.processes);
-        self.running.join_all().await;
     }
 }

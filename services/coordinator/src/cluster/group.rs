@@ -26,7 +26,8 @@ pub struct Group {
     pub deadline: Option<Duration>,
     /// When the requests that are held must start.
     pub hold_until: Option<Duration>,
-    /// A rank has been lost, and the others have yet to leave the exchange.
+    draining: bool,
+    /// It has stopped serving, and its ranks have yet to leave the exchange.
     broken: bool,
     aborted: bool,
     timed_out: bool,
@@ -42,6 +43,7 @@ impl Group {
             warmup: Warmup::default(),
             deadline: None,
             hold_until: None,
+            draining: false,
             broken: false,
             aborted: false,
             timed_out: false,
@@ -65,9 +67,26 @@ impl Group {
         self.members().filter(move |member| shared || member.status.rank == rank)
     }
 
-    /// The longest sequence that it takes, if it is serving.
+    /// Empty if its workers know it by its number.
+    pub fn name(&self) -> &str {
+        self.members().find_map(|member| member.status.group_name.as_deref()).unwrap_or_default()
+    }
+
+    pub fn is_serving(&self) -> bool {
+        self.warmup.served.is_some()
+    }
+
+    /// The longest sequence that it takes, if it takes any.
     pub fn context(&self) -> Option<u32> {
-        self.warmup.served.map(|limits| limits.context)
+        self.warmup.served.filter(|_| !self.draining).map(|limits| limits.context)
+    }
+
+    /// Takes no more requests until it has stopped and formed again.
+    pub fn drain(&mut self) {
+        self.draining = self.is_serving();
+        for member in self.ranks.iter_mut().flatten().filter(|_| self.draining) {
+            member.status.state = WorkerState::Draining;
+        }
     }
 
     /// Takes a rank's answer. False if none was due.
@@ -99,16 +118,22 @@ impl Group {
         true
     }
 
-    /// Takes a rank out. The group stops serving, and its requests are the caller's to move.
+    /// Takes a rank out, which stops the group.
     pub fn remove(&mut self, rank: u32, outside: &mut Outside) -> Option<Member> {
         let member = self.ranks[rank as usize].take()?;
-        (self.broken, self.warmup.served, self.hold_until) = (true, None, None);
+        self.stop(outside);
+        Some(member)
+    }
+
+    /// Stops serving, and forms again when it has every rank. Its requests are the caller's to move.
+    pub fn stop(&mut self, outside: &mut Outside) {
+        (self.broken, self.draining, self.warmup.served, self.hold_until) =
+            (true, false, None, None);
         for other in self.ranks.iter_mut().flatten().filter(|other| other.has_loaded()) {
             other.status.state = WorkerState::Warming;
             other.vacate();
         }
         self.abort(outside);
-        Some(member)
     }
 
     /// Once the deadline has passed, gives the ranks that are to blame, each with the reason.
@@ -193,12 +218,13 @@ fn show(member: &mut Member, order: &Order, warmup: &Warmup) {
         Order::Connect(connect) => status.epoch = connect.epoch,
         Order::Serve(serve) => {
             status.strategy = warmup.strategies.current().map(Into::into);
-            if let (false, Some(limits), Some(plan)) = (serve.resume, serve.limits, &warmup.plan) {
+            if let (false, Some(limits)) = (serve.resume, serve.limits) {
                 let by = status.strategy.as_ref().map_or(String::new(), |by| format!(" by {by}"));
                 tracing::info!(rank = status.rank, "ready on {}{by}", status.device);
                 status.state = WorkerState::Ready;
                 (status.total_pages, status.total_rows) = (limits.pages, limits.rows);
-                member.prefixes = Prefixes::new(plan.cache_tokens as usize);
+                member.prefixes =
+                    Prefixes::new(limits.pages as usize * warmup.page_tokens as usize);
                 member.vacate();
             }
         }

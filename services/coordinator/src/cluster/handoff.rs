@@ -85,7 +85,7 @@ impl Cluster {
             .filter(|rank| rank.may_adopt())
             .peekable();
         open.peek()?;
-        let prompt = Prompt::new(&request.tokens()[..handoff.prompt]);
+        let prompt = Prompt::new(&request.tokens()[..handoff.prompt], request.cache_salt());
         let member = open.min_by_key(|rank| prompt.cost(rank))?;
         let submit = Some(request.sequel(id, handoff.prompt));
         let (seat, adopt) = (member.seat(), Adopt { submit, first_in_line: member.asked == 0 });

@@ -9,6 +9,8 @@ use crate::{WorkerState, WorkerStatus};
 pub struct Member {
     pub status: WorkerStatus,
     seat: Seat,
+    /// What it said of itself, but for what it held.
+    pub hello: Hello,
     /// Where other workers reach it.
     pub address: String,
     /// Known once it has reserved, unless its role is `both`.
@@ -30,12 +32,15 @@ pub struct Member {
 
 impl Member {
     pub fn new(id: WorkerId, seat: Seat, hello: Hello) -> Self {
-        let Hello { role, group, rank, pid, address, .. } = hello;
-        let status = WorkerStatus { id: id.0, group, rank, role, pid, ..Default::default() };
+        let Hello { role, rank, pid, address, group_name, .. } = hello.clone();
+        let (group, group_name) = (seat.group.number, Some(group_name).filter(|it| !it.is_empty()));
+        let status =
+            WorkerStatus { id: id.0, group, group_name, rank, role, pid, ..Default::default() };
         let (prefixes, held) = (Prefixes::new(0), Vec::new());
         Self {
             status,
             seat,
+            hello: Hello { held: None, ..hello },
             address,
             cache: Cache::default(),
             owes: false,

@@ -1,58 +1,13 @@
-//! Workers joining, answering and leaving. A group exists while it has a live rank, and so keeps
+//! Workers answering and leaving. A group exists while it has a live rank, and so keeps
 //! its plan and what it has learnt for a replacement.
 
-use baton_model::Parallelism;
-use baton_proto::CLUSTER_PROTOCOL;
-use baton_proto::v1::cluster::{Answer, Hello, LoadModel, Stepped, answer, order, report};
+use baton_model::{Parallelism, Role};
+use baton_proto::v1::cluster::{Answer, Stepped, answer, report};
 
-use super::{Action, Cluster, Group, GroupId, Member, Seat, WorkerId};
-use crate::{Progress, WorkerState};
+use super::{Action, Cluster, Group, GroupId, LEADER, Member, Seat, WorkerId};
+use crate::{Office, Progress, WorkerState};
 
 impl Cluster {
-    pub fn join(&mut self, id: WorkerId, hello: Hello) {
-        let Hello { group, rank, .. } = hello;
-        let seat = match self.seat_for(&hello) {
-            Ok(seat) => seat,
-            Err(reason) => {
-                tracing::warn!(group, rank, "refused a worker: {reason}");
-                return self.outside.actions.push(Action::Dismiss(id, reason));
-            }
-        };
-        tracing::debug!(worker = id.0, group, rank, pid = hello.pid, "a worker joined");
-        self.failed.remove(&seat);
-        self.seats.insert(id, seat);
-        let settings = &self.outside.settings;
-        let layout = settings.layout_of(seat.group.role);
-        let group = self.groups.entry(seat.group).or_insert_with(|| Group::new(layout));
-        group.ranks[rank as usize] = Some(Member::new(id, seat, hello));
-        let load = LoadModel {
-            source: settings.source.clone(),
-            ranks: group.layout.ranks,
-            tensor_parallel: group.layout.parallelism == Parallelism::Tensor,
-            patience_ms: settings.worker_timeout.as_millis() as u64,
-        };
-        self.outside.actions.push(Action::Order(id, order::Kind::LoadModel(load)));
-    }
-
-    fn seat_for(&mut self, hello: &Hello) -> Result<Seat, String> {
-        let &Hello { protocol, ref role, group, rank, .. } = hello;
-        if protocol != CLUSTER_PROTOCOL {
-            return Err(format!(
-                "it speaks protocol {protocol}, the coordinator {CLUSTER_PROTOCOL}"
-            ));
-        }
-        let role = role.parse().map_err(|reason| format!("role {reason}"))?;
-        let ranks = self.outside.settings.layout_of(role).ranks;
-        if rank >= ranks {
-            return Err(format!("there is no rank {rank}: a group's last is rank {}", ranks - 1));
-        }
-        let seat = Seat { group: GroupId { role, number: group }, rank };
-        match self.member(seat).map(|member| member.status.pid) {
-            Some(pid) => Err(format!("process {pid} is already rank {rank} of group {group}")),
-            None => Ok(seat),
-        }
-    }
-
     pub fn report(&mut self, id: WorkerId, report: report::Kind) {
         let Some(&seat) = self.seats.get(&id) else { return };
         if let report::Kind::Answer(Answer { kind: Some(answer::Kind::Loaded(digest)) }) = &report
@@ -78,17 +33,27 @@ impl Cluster {
             report::Kind::Paired(paired) => self.pairings.hear(seat, paired),
             report::Kind::Pulled(pulled) => self.pulled(seat, pulled),
             report::Kind::Heartbeat(_) => {}
+            report::Kind::Draining(_) => self.drain(id, seat),
+            report::Kind::Stalled(reason) => self.stalled(seat, &reason),
+            report::Kind::ExpertTokens(counts) => {
+                let alike = group.layout.parallelism == Parallelism::Tensor && seat.rank > 0;
+                return if !alike {
+                    self.count_experts(counts)
+                };
+            }
             report::Kind::Hello(_) => self.fail(vec![(id, "it said hello twice".into())]),
             report::Kind::Failed(reason) => self.fail(vec![(id, reason)]),
         }
         self.place();
+        self.note_routes();
     }
 
     /// Ranks share steps and groups share requests, so all must hold one checkpoint. Another is taken
     /// only when no worker and no request is left of the last.
     fn admit_checkpoint(&mut self, seat: Seat, digest: &str) -> Result<(), String> {
         let mut members = self.groups.values().flat_map(Group::members);
-        if !members.any(Member::has_loaded) && self.requests.is_empty() {
+        let is_free = self.requests.is_empty() || self.checkpoint.is_empty();
+        if is_free && !members.any(Member::has_loaded) {
             self.checkpoint = digest.into();
         }
         if self.checkpoint == digest {
@@ -104,7 +69,9 @@ impl Cluster {
 
     /// The worker's stream has closed.
     pub fn leave(&mut self, id: WorkerId) {
-        if let Some(Seat { group, rank }) = self.unseat(id).map(|member| member.seat()) {
+        if id == LEADER && !self.leads() {
+            self.appoint(&Office::Standby { leader: None });
+        } else if let Some(Seat { group, rank }) = self.unseat(id).map(|member| member.seat()) {
             tracing::warn!(worker = id.0, group = group.number, rank, "lost a worker");
             self.advance(group);
             self.place();
@@ -127,20 +94,36 @@ impl Cluster {
         group.into_iter().for_each(|group| self.advance(group));
     }
 
-    fn unseat(&mut self, id: WorkerId) -> Option<Member> {
-        let (seat, context) = (self.seats.remove(&id)?, self.context());
+    pub(super) fn unseat(&mut self, id: WorkerId) -> Option<Member> {
+        let seat = self.seats.remove(&id)?;
+        let context = self.context_with(seat.group);
+        self.leaving.remove(&id);
         let group = self.groups.get_mut(&seat.group)?;
         let member = group.remove(seat.rank, &mut self.outside);
         if group.members().next().is_none() {
             self.groups.remove(&seat.group);
         }
-        self.pairings.part(seat.group, &mut self.outside);
-        self.rescue_handoffs(seat.group);
         self.rescue(seat.group, context);
         member
     }
 
-    fn advance(&mut self, id: GroupId) {
+    /// The group has lost no rank that is known of, but its requests must not wait to learn which.
+    fn stalled(&mut self, Seat { group: id, rank }: Seat, reason: &str) {
+        let context = self.context_with(id);
+        let Some(group) = self.groups.get_mut(&id).filter(|it| it.is_serving()) else { return };
+        tracing::warn!(group = id.number, rank, "a group has stalled: {reason}");
+        group.stop(&mut self.outside);
+        self.rescue(id, context);
+        self.advance(id);
+    }
+
+    /// The cluster's context, counting a group even if it drains.
+    fn context_with(&self, id: GroupId) -> Option<u32> {
+        let served = self.groups.get(&id).and_then(|group| group.warmup.served);
+        self.context().max(served.filter(|_| id.role != Role::Prefill).map(|it| it.context))
+    }
+
+    pub(super) fn advance(&mut self, id: GroupId) {
         let Some(group) = self.groups.get_mut(&id) else { return };
         let span = tracing::warn_span!("warmup", group = id.number);
         if let Err(reason) = span.in_scope(|| group.advance(&mut self.outside)) {
@@ -152,7 +135,7 @@ impl Cluster {
 
     fn stepped(&mut self, seat: Seat, step: Stepped) {
         let group = self.groups.get_mut(&seat.group).expect("a seat is in a group");
-        if group.context().is_none() {
+        if !group.is_serving() {
             return;
         }
         if !step.outputs.is_empty() {
@@ -168,8 +151,10 @@ impl Cluster {
         };
         alike.iter_mut().flatten().for_each(|member| member.note_load(&step));
         let live = self.requests.len();
-        step.outputs.into_iter().for_each(|output| self.hear(seat, output));
-        if self.requests.len() < live || !self.handoffs.is_empty() || self.on_trial.is_some() {
+        step.outputs.into_iter().for_each(|output| self.hear(Some(seat), output));
+        let waits =
+            !self.handoffs.is_empty() || self.on_trial.is_some() || !self.leaving.is_empty();
+        if self.requests.len() < live || waits {
             self.place();
         }
     }

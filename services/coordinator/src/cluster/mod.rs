@@ -6,38 +6,45 @@
 //! place, [`Cluster::end`], which also forgets it.
 
 mod balance;
+mod drain;
 mod group;
 mod handoff;
 mod member;
 mod membership;
+mod office;
 mod outputs;
 mod pairing;
 mod placement;
 mod plan;
 mod pulls;
+mod queue;
 mod recovery;
 mod request;
+mod seating;
 mod shapes;
 mod stage;
 mod strategies;
 #[cfg(test)]
 mod tests;
+mod view;
 mod warmup;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
 use std::time::Duration;
 
 use baton_model::Role;
 use baton_proto::v1::cluster::order;
 
-use crate::{
-    Event, Failure, Finish, Handoffs, Job, Refusal, Serving, Settings, Status, Timing, WorkerStatus,
-};
+use crate::{Event, Failure, Finish, Handoffs, Job, Refusal, Settings, Timing, WorkerStatus};
 use group::Group;
 use handoff::Handoff;
 use member::Member;
+pub use office::LEADER;
+use office::Standby;
 use pairing::Pairings;
 pub use plan::{Plan, Planner};
+use queue::Queue;
 use recovery::Outage;
 use request::Request;
 use stage::Stage;
@@ -91,10 +98,11 @@ pub struct Cluster {
     checkpoint: String,
     pairings: Pairings,
     seats: HashMap<WorkerId, Seat>,
+    /// Workers that have asked to go.
+    leaving: BTreeSet<WorkerId>,
     failed: BTreeMap<Seat, WorkerStatus>,
     requests: HashMap<RequestId, Request>,
-    /// Oldest first, so a request from a lost worker goes ahead of those that never ran.
-    queue: BTreeSet<RequestId>,
+    queue: Queue,
     /// Oldest first. One may outlast its request, until its pulls have been answered.
     handoffs: BTreeMap<RequestId, Handoff>,
     handoff_counts: Handoffs,
@@ -103,11 +111,18 @@ pub struct Cluster {
     on_trial: Option<RequestId>,
     submitted: RequestId,
     replays: u64,
+    expert_tokens: Arc<Vec<Vec<u64>>>,
+    /// Set unless this coordinator leads.
+    standby: Option<Standby>,
 }
 
 impl Cluster {
     pub fn new(settings: Settings) -> Self {
-        Self { outside: Outside { settings, ..Outside::default() }, ..Self::default() }
+        let office = settings.office.clone();
+        let mut cluster =
+            Self { outside: Outside { settings, ..Outside::default() }, ..Self::default() };
+        cluster.appoint(&office);
+        cluster
     }
 
     pub fn take_actions(&mut self) -> Vec<Action> {
@@ -119,25 +134,18 @@ impl Cluster {
         std::mem::take(&mut self.outside.timings)
     }
 
-    pub fn status(&self) -> Status {
-        let live = self.groups.values().flat_map(Group::members).map(|member| &member.status);
-        let mut workers: Vec<_> = live.chain(self.failed.values()).cloned().collect();
-        workers.sort_unstable_by_key(|worker| worker.id);
-        Status {
-            model: self.outside.settings.model.clone(),
-            serving: self.context().map(|context| Serving { context }),
-            queued: self.queue.len(),
-            replays: self.replays,
-            workers,
-            handoffs: Handoffs { waiting: self.waiting().count(), ..self.handoff_counts },
-            links: self.pairings.status(),
-        }
-    }
-
     /// The longest sequence that can be served now, if any can.
     fn context(&self) -> Option<u32> {
+        if let Some(Standby { leader }) = &self.standby {
+            return Some(leader.as_ref()?.serving?.context);
+        }
         let generating = self.groups.iter().filter(|(id, _)| id.role != Role::Prefill);
         generating.filter_map(|(_, group)| group.context()).max()
+    }
+
+    /// The longest that is taken now, be it only to wait for a restart.
+    fn admitted_context(&self) -> Option<u32> {
+        self.context().or(self.outage.map(|outage| outage.context))
     }
 
     /// When [`Self::tick`] must next be called, even if nothing happens.
@@ -160,19 +168,28 @@ impl Cluster {
 
     /// Takes a job, and gives its id and the most tokens that it will generate.
     pub fn submit(&mut self, job: Job) -> Result<(RequestId, u32), Refusal> {
-        let context = self.context().or(self.outage.map(|outage| outage.context));
-        let context = context.ok_or(Refusal::NotReady)?;
-        let request = Request::new(job, context, self.outside.now)?;
-        let (id, max_tokens) = (self.submitted, request.tokens_left());
-        self.submitted += 1;
-        self.requests.insert(id, request);
-        self.queue.insert(id);
-        self.place();
         let limit = self.outside.settings.queue;
+        let leader = self.standby.as_ref().and_then(|standby| standby.leader.as_ref());
+        if leader.is_some_and(|leader| leader.queued >= limit.max(1)) {
+            return Err(Refusal::QueueFull { limit });
+        }
+        let (id, max_tokens) = self.admit(job)?;
         if self.queue.len() > limit && self.queue.contains(&id) {
             self.end(id, None);
             return Err(Refusal::QueueFull { limit });
         }
+        Ok((id, max_tokens))
+    }
+
+    /// The same, however long the queue is.
+    pub fn admit(&mut self, job: Job) -> Result<(RequestId, u32), Refusal> {
+        let context = self.admitted_context().ok_or(Refusal::NotReady)?;
+        let request = Request::new(job, context, self.outside.now)?;
+        let (id, max_tokens) = (self.submitted, request.tokens_left());
+        self.submitted += 1;
+        self.queue.insert(id, request.priority());
+        self.requests.insert(id, request);
+        self.place();
         Ok((id, max_tokens))
     }
 
@@ -181,6 +198,9 @@ impl Cluster {
         let Some(request) = self.requests.get_mut(&id) else { return };
         if std::mem::replace(&mut request.cancelled, true) {
             return;
+        }
+        if self.standby.is_some() && !self.queue.contains(&id) {
+            self.outside.actions.push(Action::Order(LEADER, order::Kind::Cancel(id)));
         }
         let member = request
             .seat
@@ -203,7 +223,7 @@ impl Cluster {
 
     /// The worker in a seat, if its group is serving and so remembers its requests.
     fn server(&mut self, seat: Seat) -> Option<&mut Member> {
-        self.groups.get(&seat.group)?.context()?;
+        self.groups.get(&seat.group).filter(|group| group.is_serving())?;
         self.member(seat)
     }
 

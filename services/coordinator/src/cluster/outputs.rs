@@ -6,14 +6,19 @@ use super::{Action, Cluster, Outside, Seat, Stage};
 use crate::{Failure, Finish};
 
 impl Cluster {
-    pub(super) fn hear(&mut self, seat: Seat, output: Output) {
+    /// The leader, which speaks for a standby's requests, has no seat.
+    pub(super) fn hear(&mut self, seat: Option<Seat>, output: Output) {
         let (id, Outside { now, actions, timings, .. }) = (output.request, &mut self.outside);
-        let request = self.requests.get_mut(&id).filter(|request| request.seat == Some(seat));
+        let request = self.requests.get_mut(&id).filter(|request| request.seat == seat);
         let mut emit = |event| actions.push(Action::Event(id, event));
         match (output.kind, request) {
-            (Some(Kind::Adopted(adopted)), _) => self.answered(seat, id, Ok(adopted)),
-            (Some(Kind::Saturated(releases)), _) => self.answered(seat, id, Err(releases)),
-            (None, _) | (_, None) => {}
+            (Some(Kind::Adopted(adopted)), _) if let Some(seat) = seat => {
+                self.answered(seat, id, Ok(adopted))
+            }
+            (Some(Kind::Saturated(releases)), _) if let Some(seat) = seat => {
+                self.answered(seat, id, Err(releases))
+            }
+            (None | Some(Kind::Adopted(_) | Kind::Saturated(_)), _) | (_, None) => {}
             (Some(Kind::Started(cached_tokens)), Some(request)) => {
                 request.start(cached_tokens, *now, &mut emit);
                 timings.push((id, request.timing));
@@ -29,7 +34,8 @@ impl Cluster {
                 if request.prefilled(*now) {
                     timings.push((id, request.timing));
                 }
-                if let prefilled @ 1.. = std::mem::take(&mut request.backlog) {
+                if let (prefilled @ 1.., Some(seat)) = (std::mem::take(&mut request.backlog), seat)
+                {
                     self.member(seat).expect("the seat is taken").backlog -= prefilled;
                 }
             }

@@ -19,8 +19,12 @@ const REQUEST_TOKENS: usize = 256;
 impl Cluster {
     /// Finds room for hand-offs and then for the queue, each in order, and sends what should start.
     pub(super) fn place(&mut self) {
+        self.let_go();
         self.seek_targets();
         self.note_recovery();
+        if !self.leads() {
+            return self.forward();
+        }
         while let Some(id) = self.next_in_line()
             && self.hold(id).is_some()
         {
@@ -63,8 +67,10 @@ impl Cluster {
             .peekable();
         open.peek()?;
 
-        let (prompt, local) =
-            (Prompt::new(request.tokens()), self.outside.settings.local_prefill_tokens);
+        let (prompt, local) = (
+            Prompt::new(request.tokens(), request.cache_salt()),
+            self.outside.settings.local_prefill_tokens,
+        );
         let generates = |rank: &Member| rank.seat().group.role == Role::Generation;
         let is_near =
             |rank: &Member| generates(rank) && prompt.uncached(rank).max(1) <= local as usize;
@@ -93,8 +99,9 @@ pub struct Prompt {
 }
 
 impl Prompt {
-    pub fn new(tokens: &[u32]) -> Self {
+    pub fn new(tokens: &[u32], salt: Option<&str>) -> Self {
         let mut hasher = DefaultHasher::new();
+        salt.hash(&mut hasher);
         let link = |block: &[u32]| {
             block.hash(&mut hasher);
             hasher.finish()

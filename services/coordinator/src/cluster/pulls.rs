@@ -132,7 +132,7 @@ impl Cluster {
                 self.order(seat, order::Kind::Release(id));
                 self.order(seat, order::Kind::Submit(submit));
             }
-            None => drop(self.queue.insert(id)),
+            None => drop(self.queue.insert(id, request.priority())),
         }
     }
 

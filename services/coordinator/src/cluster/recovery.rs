@@ -18,13 +18,21 @@ pub struct Outage {
 }
 
 impl Cluster {
-    /// Queues a lost group's requests again. The cluster's context was `before`.
-    pub(super) fn rescue(&mut self, lost: GroupId, before: Option<u32>) {
+    /// Starts an outage if the cluster's context has fallen from `before`.
+    pub(super) fn note_outage(&mut self, before: Option<u32>) {
         if self.context() < before {
             let until = self.outside.now + self.outside.settings.restart_wait;
             let context = before.max(self.outage.map(|outage| outage.context));
             self.outage = context.map(|context| Outage { context, until });
         }
+    }
+
+    /// Queues a lost group's requests again. The cluster's context was `before`.
+    pub(super) fn rescue(&mut self, lost: GroupId, before: Option<u32>) {
+        self.pairings.part(lost, &mut self.outside);
+        self.rescue_handoffs(lost);
+        self.note_outage(before);
+        self.note_routes();
         let mut ended = Vec::new();
         for (&id, request) in &mut self.requests {
             if request.seat.take_if(|seat| seat.group == lost).is_none() {
@@ -36,7 +44,7 @@ impl Cluster {
                     tracing::info!(parent: request.span(), request = id, "replaying a request");
                     request.enter(Stage::Queue);
                     self.replays += 1;
-                    self.queue.insert(id);
+                    self.queue.insert(id, request.priority());
                 }
                 Err(failure) => {
                     tracing::error!(parent: request.span(), request = id, "{failure}");
@@ -73,7 +81,7 @@ impl Cluster {
         });
     }
 
-    /// The oldest queued request that some group could hold, but for suspects during a trial.
+    /// The first queued request that some group could hold, but for suspects during a trial.
     pub(super) fn next_in_line(&self) -> Option<RequestId> {
         let context = self.context()?;
         self.queue.iter().copied().find(|id| {

@@ -41,6 +41,40 @@ pub struct Request {
     stage: (Stage, Span),
 }
 
+/// A standby's request, on the leader.
+impl From<Submit> for Job {
+    fn from(submit: Submit) -> Self {
+        let Submit {
+            id: _,
+            prompt,
+            max_tokens,
+            sampling,
+            stop_tokens,
+            logprobs,
+            prompt_logprobs,
+            hand_off: _,
+            rules,
+            generated,
+            priority,
+            cache_salt,
+        } = submit;
+        Self {
+            prompt,
+            generated,
+            max_tokens: Some(max_tokens),
+            rules: rules.map(|rules| (*rules).into()).unwrap_or_default(),
+            priority,
+            cache_salt,
+            sampling: sampling.unwrap_or_default().into(),
+            stop_tokens,
+            logprobs: logprobs.map(|count| count as u8),
+            prompt_logprobs: prompt_logprobs.map(|count| count as u8),
+            has_deadline: false,
+            span: Span::none(),
+        }
+    }
+}
+
 impl Request {
     pub fn new(job: Job, context: u32, now: Duration) -> Result<Self, Refusal> {
         let (prompt, output) = (job.prompt.len(), job.max_tokens.unwrap_or(1));
@@ -99,6 +133,10 @@ impl Request {
 
     pub fn priority(&self) -> i32 {
         self.job.priority
+    }
+
+    pub fn cache_salt(&self) -> Option<&str> {
+        self.job.cache_salt.as_deref()
     }
 
     pub fn has_deadline(&self) -> bool {

@@ -49,9 +49,10 @@ pub struct Warmup {
     stage: Stage,
     pub strategies: Strategies,
     pub shapes: Shapes,
-    pub plan: Option<Plan>,
-    /// Whether some rank has reserved the plan, which then cannot change.
-    reserved: bool,
+    plan: Option<Plan>,
+    /// What some rank has reserved, perhaps for an earlier coordinator. It cannot change.
+    pub reserved: Option<Limits>,
+    pub page_tokens: u32,
     tactics: Option<Vec<u8>>,
     /// Set from the first `serve` until a rank is lost.
     pub served: Option<Limits>,
@@ -171,7 +172,8 @@ impl Warmup {
     }
 
     fn limits(&self) -> Limits {
-        self.plan.as_ref().expect("the plan precedes its use").limits
+        let planned = self.plan.as_ref().map(|plan| plan.limits);
+        self.reserved.or(planned).expect("the plan precedes its use")
     }
 
     fn described(&mut self, answers: Vec<Answer>, settings: &Settings) -> Result<Order, String> {
@@ -180,7 +182,8 @@ impl Warmup {
             _ => None,
         })?;
         let strategy = self.strategies.choose(&profiles, settings.strategy)?;
-        if self.reserved {
+        self.page_tokens = profiles.first().map_or(0, |profile| profile.page_tokens);
+        if self.reserved.is_some() {
             return self.connect();
         }
         let planner = Planner::new(&profiles, settings)?;
@@ -201,7 +204,7 @@ impl Warmup {
         if let Some(limits) = self.served {
             return self.serve(limits, true);
         }
-        if let (false, Some(plan)) = (std::mem::replace(&mut self.reserved, true), &self.plan) {
+        if let (None, Some(plan)) = (self.reserved.replace(self.limits()), &self.plan) {
             plan.lowered.iter().for_each(|line| tracing::warn!("{line}"));
             tracing::info!("{plan}");
         }

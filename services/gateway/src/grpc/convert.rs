@@ -58,7 +58,8 @@ impl From<Error> for Status {
                 Code::InvalidArgument
             }
             Error::UnknownModel { .. } => Code::NotFound,
-            Error::TooLarge => Code::OutOfRange,
+            Error::TooLarge(_) => Code::OutOfRange,
+            Error::Unauthenticated(_) => Code::Unauthenticated,
             Error::Busy(_) => Code::ResourceExhausted,
             Error::Unavailable(_) => Code::Unavailable,
             Error::Internal(_) => Code::Internal,

@@ -15,11 +15,11 @@ use prost::Message;
 use tonic::{Request, Response, Status};
 use tracing::Instrument;
 
-use crate::MAX_REQUEST_BYTES;
 use crate::gateway::Gateway;
 
 pub fn service(gateway: Arc<Gateway>) -> InferenceServer<Service> {
-    InferenceServer::new(Service(gateway)).max_decoding_message_size(MAX_REQUEST_BYTES)
+    let limit = gateway.max_request_bytes;
+    InferenceServer::new(Service(gateway)).max_decoding_message_size(limit)
 }
 
 pub struct Service(Arc<Gateway>);

@@ -14,7 +14,8 @@ pub fn describe(error: &Error) -> (StatusCode, Value) {
         Error::Malformed(_) => (StatusCode::BAD_REQUEST, None, "invalid_body"),
         Error::TooLong(_) => (StatusCode::BAD_REQUEST, None, "context_length_exceeded"),
         Error::UnknownModel { .. } => (StatusCode::NOT_FOUND, Some("model"), "model_not_found"),
-        Error::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, None, "request_too_large"),
+        Error::TooLarge(_) => (StatusCode::PAYLOAD_TOO_LARGE, None, "request_too_large"),
+        Error::Unauthenticated(_) => (StatusCode::UNAUTHORIZED, None, "invalid_api_key"),
         Error::Busy(_) => (StatusCode::TOO_MANY_REQUESTS, None, "queue_full"),
         Error::Unavailable(_) => (StatusCode::SERVICE_UNAVAILABLE, None, "unavailable"),
         Error::Internal(_) => (StatusCode::INTERNAL_SERVER_ERROR, None, "internal_error"),
@@ -42,6 +43,11 @@ impl IntoResponse for Error {
         let mut response = (status, Json(body)).into_response();
         if matches!(self, Self::Busy(_) | Self::Unavailable(_)) {
             response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
+        }
+        if let Self::Unauthenticated(_) = self {
+            response
+                .headers_mut()
+                .insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
         }
         response
     }

@@ -31,7 +31,6 @@ use tracing::Instrument;
 use self::body::Route;
 use self::reply::Writer;
 use self::shapes::Counts;
-use crate::MAX_REQUEST_BYTES;
 use crate::delta::Delta;
 use crate::error::{Error, Result};
 use crate::gateway::Gateway;
@@ -69,7 +68,7 @@ async fn traced(gateway: Shared, route: Route, call: Request) -> Result<Response
 }
 
 async fn complete(State(gateway): Shared, route: Route, body: Body) -> Result<Response> {
-    let json = read(body).await?;
+    let json = read(body, gateway.max_request_bytes).await?;
     let arrived = Instant::now();
     let validated = gateway.compute(json.len(), move |model| {
         let (request, form) = body::parse(route, &json)?;
@@ -102,22 +101,22 @@ fn json_reply(json: Vec<u8>) -> Response {
 }
 
 async fn tokenize(State(gateway): Shared, body: Body) -> Result<Response> {
-    let (json, context) = (read(body).await?, gateway.context());
+    let (json, context) = (read(body, gateway.max_request_bytes).await?, gateway.context());
     let reply = gateway.compute(json.len(), move |model| tokenize::tokenize(model, &json, context));
     reply.await.map(json_reply)
 }
 
 async fn detokenize(State(gateway): Shared, body: Body) -> Result<Response> {
-    let json = read(body).await?;
+    let json = read(body, gateway.max_request_bytes).await?;
     let reply = gateway.compute(json.len(), move |model| tokenize::detokenize(model, &json));
     reply.await.map(json_reply)
 }
 
 /// Refuses a body as soon as its declared length, or what has come of it, passes the limit.
-async fn read(body: Body) -> Result<Vec<u8>> {
+async fn read(body: Body, limit: usize) -> Result<Vec<u8>> {
     let declared = body.size_hint().lower() as usize;
     let (mut frames, mut bytes) = (body.into_data_stream(), Vec::new());
-    while declared.max(bytes.len()) <= MAX_REQUEST_BYTES {
+    while declared.max(bytes.len()) <= limit {
         match frames.try_next().await {
             Ok(Some(frame)) => bytes.extend_from_slice(&frame),
             Ok(None) => return Ok(bytes),
@@ -125,7 +124,7 @@ async fn read(body: Body) -> Result<Vec<u8>> {
         }
     }
     tokio::spawn(tokio::time::timeout(DISCARD_TIME, frames.try_for_each(|_| ready(Ok(())))));
-    Err(Error::TooLarge)
+    Err(Error::TooLarge(limit))
 }
 
 async fn models(State(gateway): Shared) -> Json<Value> {

@@ -8,9 +8,17 @@ use super::Sheet;
 
 pub fn sheet(status: &Status) -> Sheet {
     let sheet = Sheet::new(&status.model);
-    totals(&sheet, status);
-    workers(&sheet, status);
-    links(&sheet, status);
+    let leads = status.coordinator.leads;
+    sheet
+        .add(IntGauge::new("leader", "1 on the coordinator that has the workers."))
+        .set(leads.into());
+    // Only one coordinator gives these, so that a sum over all counts each once.
+    if leads {
+        totals(&sheet, status);
+        workers(&sheet, status);
+        links(&sheet, status);
+        experts(&sheet, status);
+    }
     sheet
 }
 
@@ -33,11 +41,15 @@ fn totals(sheet: &Sheet, Status { serving, queued, replays, handoffs, .. }: &Sta
 }
 
 fn workers(sheet: &Sheet, Status { workers, .. }: &Status) {
-    use WorkerState::{Failed, Loading, Ready, Warming};
+    use WorkerState::{Draining, Failed, Loading, Ready, Warming};
     let states = sheet.add(IntGaugeVec::new(Opts::new("workers", "Workers by state."), &["state"]));
-    for (state, name) in
-        [(Loading, "loading"), (Warming, "warming"), (Ready, "ready"), (Failed, "failed")]
-    {
+    for (state, name) in [
+        (Loading, "loading"),
+        (Warming, "warming"),
+        (Ready, "ready"),
+        (Draining, "draining"),
+        (Failed, "failed"),
+    ] {
         let count = workers.iter().filter(|worker| worker.state == state).count();
         states.with_label_values(&[name]).set(count as i64);
     }
@@ -48,12 +60,22 @@ fn workers(sheet: &Sheet, Status { workers, .. }: &Status) {
     let cache = gauge("kv_cache_usage_perc", "Share of pages that sequences hold, from 0 to 1.");
     let preemptions = Opts::new("num_preemptions_total", "Times that a sequence lost its pages.");
     let preemptions = sheet.add(IntCounterVec::new(preemptions, SEAT));
-    for worker in workers.iter().filter(|worker| worker.state == Ready) {
+    for worker in workers.iter().filter(|worker| matches!(worker.state, Ready | Draining)) {
         let seat = [worker.role.clone(), worker.group.to_string(), worker.rank.to_string()];
         let free = f64::from(worker.free_pages) / f64::from(worker.total_pages);
         running.with_label_values(&seat).set(worker.requests.into());
         cache.with_label_values(&seat).set(1.0 - free);
         preemptions.with_label_values(&seat).inc_by(worker.preemptions);
+    }
+}
+
+fn experts(sheet: &Sheet, Status { expert_tokens, .. }: &Status) {
+    let options = Opts::new("expert_tokens_total", "Tokens routed to an expert.");
+    let tokens = sheet.add(IntCounterVec::new(options, &["layer", "expert"]));
+    for (layer, counts) in expert_tokens.iter().enumerate() {
+        for (expert, &count) in counts.iter().enumerate() {
+            tokens.with_label_values(&[layer.to_string(), expert.to_string()]).inc_by(count);
+        }
     }
 }
 

@@ -40,7 +40,8 @@ impl Rig {
         let settings = Settings { queue: 1, worker_timeout: Duration::MAX, ..Settings::default() };
         let coordinator = Coordinator::start(settings, internal.1).unwrap();
         let mut gateway = JoinSet::new();
-        gateway.spawn(crate::serve(model, coordinator.handle(), http.1, grpc.1));
+        let ports = crate::Ports::open(http.1, grpc.1);
+        gateway.spawn(crate::serve(model, coordinator.handle(), ports));
         Self { http: http.0, grpc: grpc.0, internal: internal.0, coordinator, _gateway: gateway }
     }
 

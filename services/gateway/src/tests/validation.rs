@@ -183,7 +183,8 @@ fn a_body_that_is_not_one_json_object_is_malformed() {
 
 #[tokio::test]
 async fn only_a_large_request_leaves_the_thread_that_streams() {
-    let gateway = Gateway::new(model(), Rig::start().await.coordinator.handle());
+    let gateway =
+        Gateway::new(model(), Rig::start().await.coordinator.handle(), crate::MAX_REQUEST_BYTES);
     let thread = || std::thread::current().id();
     assert_eq!(gateway.compute(1 << 10, move |_| Ok(thread())).await, Ok(thread()));
     assert_ne!(gateway.compute(1 << 20, move |_| Ok(thread())).await.unwrap(), thread());

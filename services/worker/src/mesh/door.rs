@@ -77,9 +77,9 @@ impl Door {
     }
 
     /// Ends the last epoch, and starts to form the mesh of another.
-    pub fn begin(&self, epoch: u64, rank: u32, addresses: &[String]) {
+    pub fn begin(&self, epoch: u64, rank: u32, addresses: &[String], patience: Duration) {
         self.end("a new epoch began");
-        let mesh = Arc::new(Mesh::new(epoch, rank as usize, addresses.len()));
+        let mesh = Arc::new(Mesh::new(epoch, rank as usize, addresses.len(), patience));
         self.current.send_replace(Some(mesh.clone()));
         let greeting = [&self.key[..], &epoch.to_be_bytes(), &rank.to_be_bytes()].concat();
         for (peer, address) in addresses.iter().take(rank as usize).cloned().enumerate() {
@@ -104,6 +104,19 @@ impl Door {
         if let Some(mesh) = &*self.current.borrow() {
             mesh.end(reason);
         }
+    }
+
+    /// Ends the epoch, and lets the next coordinator number its own as it will.
+    pub fn forget(&self) {
+        if let Some(mesh) = &*self.current.borrow() {
+            mesh.end("the coordinator is gone");
+            mesh.state().forgotten = true;
+        }
+    }
+
+    /// Once for each epoch that has stalled, the reason.
+    pub fn take_stall(&self) -> Option<String> {
+        self.current.borrow().as_ref()?.state().stall.take()
     }
 }
 
@@ -161,7 +174,9 @@ async fn admit(mut stream: TcpStream, porter: Porter) -> Option<()> {
     }
     let rank = stream.read_u32().await.ok()? as usize;
     // The caller may have heard of the epoch first.
-    let begun = |mesh: &Current| mesh.as_ref().is_some_and(|mesh| mesh.epoch >= epoch);
+    let begun = |mesh: &Current| {
+        mesh.as_ref().is_some_and(|mesh| mesh.epoch >= epoch && !mesh.state().forgotten)
+    };
     let mesh = current.wait_for(begun).await.ok()?.clone();
     let mesh = mesh.filter(|mesh| mesh.epoch == epoch && rank > mesh.rank)?;
     mesh.attach(rank, stream.into_std().ok()?).ok()

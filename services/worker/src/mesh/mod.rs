@@ -4,6 +4,9 @@
 //! them all, and a rank that sees one close ends it too: an abort and a death look the same. The
 //! caller's thread writes, and a thread for each peer reads, so two writers cannot block each other
 //! and the end is noticed even while the device's thread is stuck.
+//!
+//! The kernels of two ranks keep probing each other, which finds a cut between them however slow
+//! either rank is.
 
 mod door;
 mod frame;
@@ -14,9 +17,11 @@ use std::collections::VecDeque;
 use std::io::{self, BufReader};
 use std::net::{Shutdown, TcpStream};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock};
+use std::time::Duration;
 
 use baton_model::{Error, Peers, Result};
 use bytes::Bytes;
+use socket2::{SockRef, TcpKeepalive};
 use tokio::sync::Notify;
 
 pub use door::{Door, Key, call_for_pages};
@@ -24,11 +29,16 @@ pub use door::{Door, Key, call_for_pages};
 /// A peer cannot start an exchange before it has this rank's part of the one before.
 const MOST_AHEAD: usize = 2;
 
+/// The time between probes of a quiet connection, which cannot be shorter.
+const PROBE: Duration = Duration::from_secs(1);
+
 type Release = Box<dyn FnOnce() + Send>;
 
 pub struct Mesh {
     pub epoch: u64,
     pub rank: usize,
+    /// The time within which a cut must be noticed.
+    patience: Duration,
     /// By rank. This rank's own stays empty.
     streams: Vec<OnceLock<TcpStream>>,
     state: Mutex<State>,
@@ -42,16 +52,20 @@ struct State {
     inboxes: Vec<VecDeque<Bytes>>,
     /// Why the epoch ended, once it has.
     ended: Option<String>,
+    /// The same, until it is taken, if the ranks are not likely to get on again soon.
+    stall: Option<String>,
+    /// Whether its coordinator is gone, so that its number says nothing of the next.
+    forgotten: bool,
     releases: Vec<Release>,
     waiting: bool,
 }
 
 impl Mesh {
-    fn new(epoch: u64, rank: usize, ranks: usize) -> Self {
+    fn new(epoch: u64, rank: usize, ranks: usize, patience: Duration) -> Self {
         let state = State { inboxes: vec![VecDeque::new(); ranks], ..State::default() };
         let streams = (0..ranks).map(|_| OnceLock::new()).collect();
         let (state, changed, bell) = (Mutex::new(state), Condvar::new(), Notify::new());
-        Self { epoch, rank, streams, state, changed, bell }
+        Self { epoch, rank, patience, streams, state, changed, bell }
     }
 
     pub fn ranks(&self) -> usize {
@@ -90,17 +104,42 @@ impl Mesh {
         reason
     }
 
+    /// Ends the epoch, so that the group's requests should move. False if it had ended.
+    pub fn stall(&self, reason: String) -> bool {
+        let mut state = self.state();
+        let is_first = state.ended.is_none();
+        if is_first {
+            (state.stall, state.ended) = (Some(reason.clone()), Some(reason.clone()));
+        }
+        drop(state);
+        self.end(reason);
+        is_first
+    }
+
+    fn lose(&self, peer: usize, error: &io::Error) {
+        use io::ErrorKind::{HostUnreachable, NetworkUnreachable, TimedOut};
+        let reason = format!("lost rank {peer}: {error}");
+        match error.kind() {
+            TimedOut | HostUnreachable | NetworkUnreachable => drop(self.stall(reason)),
+            _ => drop(self.end(reason)),
+        }
+    }
+
     /// Takes the connection to `peer`, unless there is no such peer or it is connected.
     fn attach(self: &Arc<Self>, peer: usize, stream: TcpStream) -> io::Result<()> {
         stream.set_nonblocking(false)?;
         stream.set_nodelay(true)?;
+        let socket = SockRef::from(&stream);
+        socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(PROBE).with_interval(PROBE))?;
+        let limit = self.patience.saturating_sub(PROBE).clamp(PROBE, Duration::from_hours(24));
+        socket.set_tcp_user_timeout(Some(limit))?;
         let (reader, state) = (stream.try_clone()?, self.state());
         let slot = self.streams.get(peer).filter(|_| peer != self.rank && state.ended.is_none());
         if slot.is_some_and(|slot| slot.set(stream).is_ok()) {
             let mesh = self.clone();
             std::thread::spawn(move || {
                 let Err(error) = mesh.listen(peer, BufReader::new(reader));
-                mesh.end(format!("lost rank {peer}: {error}"));
+                mesh.lose(peer, &error);
             });
             self.changed.notify_all();
         }
@@ -158,7 +197,7 @@ impl Peers for Mesh {
         for peer in self.peers() {
             let stream = self.streams[peer].get().expect("the mesh has formed");
             if let Err(error) = frame::write(stream, &parts[peer]) {
-                self.end(format!("cannot write to rank {peer}: {error}"));
+                self.lose(peer, &error);
             }
         }
         let mut state = self.wait(|state| self.has_all(state))?;

@@ -2,6 +2,7 @@
 
 use std::io::{Read, Write};
 use std::sync::mpsc;
+use std::time::Duration;
 
 use sha2::{Digest, Sha256};
 use tokio::runtime::Runtime;
@@ -23,7 +24,7 @@ impl Ranks {
     fn begin(&self, epoch: u64, rank: usize) -> Arc<Mesh> {
         let addresses: Vec<_> = self.0.iter().map(|door| door.address.to_string()).collect();
         let _inside = self.1.enter();
-        self.0[rank].begin(epoch, rank as u32, &addresses);
+        self.0[rank].begin(epoch, rank as u32, &addresses, Duration::from_hours(1));
         self.0[rank].current().borrow().clone().unwrap()
     }
 

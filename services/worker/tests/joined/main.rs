@@ -8,6 +8,7 @@ mod handoff;
 mod mock;
 mod rig;
 mod rules;
+mod succession;
 
 use std::time::Duration;
 
@@ -103,7 +104,7 @@ async fn a_load_reports_its_progress_and_its_failure() {
         progress(3, 7);
         Err::<Box<dyn Engine>, _>(format!("{model} lacks a shard"))
     });
-    assert_eq!(error.await.to_string(), "the/model lacks a shard");
+    assert_eq!(error.await.unwrap_err().to_string(), "the/model lacks a shard");
     let worker = rig.until(|_| true).await.workers.remove(0);
     assert_eq!(worker.state, WorkerState::Failed);
     assert_eq!(worker.error.as_deref(), Some("the/model lacks a shard"));
@@ -138,7 +139,7 @@ async fn a_refused_worker_is_told_why() {
 }
 
 #[tokio::test]
-async fn a_worker_waits_for_its_coordinator_and_stops_with_it() {
+async fn a_worker_waits_for_its_coordinator_and_outlives_it() {
     let socket = TcpSocket::new_v4().unwrap();
     socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
     let worker = spawn(worker_settings(socket.local_addr().unwrap(), None), engine());
@@ -147,6 +148,6 @@ async fn a_worker_waits_for_its_coordinator_and_stops_with_it() {
     let rig = Rig::on(socket.listen(1).unwrap(), Default::default());
     rig.until(|status: &Status| status.serving.is_some()).await;
     drop(rig.coordinator);
-    assert!(matches!(worker.await.unwrap(), Error::CoordinatorLost(_)));
     assert_eq!(rig.handle.submit(job(1, 5)).await.unwrap_err(), Refusal::NotReady);
+    assert!(!worker.is_finished());
 }

@@ -4,7 +4,7 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use baton_coordinator::{Coordinator, Event, Finish, Handle, Job, Status, WorkerState};
-use baton_model::{Engine, Limits, Pick, Role, Sampling};
+use baton_model::{Engine, Limits, Pick, Sampling};
 use baton_worker::{Error, Settings};
 use tokio::net::TcpListener;
 use tokio::task::JoinHandle;
@@ -25,7 +25,8 @@ pub fn gated_engine() -> (Box<dyn Engine>, mpsc::Sender<()>) {
 }
 
 pub fn spawn(settings: Settings, engine: Box<dyn Engine>) -> JoinHandle<Error> {
-    tokio::spawn(baton_worker::run(settings, |_, _, _| Ok::<_, String>(engine)))
+    let worker = baton_worker::run(settings, |_, _, _| Ok::<_, String>(engine));
+    tokio::spawn(async { worker.await.unwrap_err() })
 }
 
 pub fn job(seed: u64, max_tokens: u32) -> Job {
@@ -115,13 +116,5 @@ impl Rig {
 
 pub fn worker_settings(coordinator: impl ToString, secret: Option<&str>) -> Settings {
     let (coordinator, secret) = (coordinator.to_string(), secret.map(Into::into));
-    Settings {
-        coordinator,
-        role: Role::Both,
-        group: 0,
-        rank: 0,
-        advertise: "127.0.0.1".into(),
-        secret,
-        supervised: false,
-    }
+    Settings { coordinator, secret, ..Settings::default() }
 }

@@ -5,6 +5,7 @@ mod handoffs;
 mod plans;
 mod recovery;
 mod requests;
+mod rolls;
 mod simulation;
 mod warmup;
 
@@ -14,7 +15,7 @@ use baton_proto::v1::cluster::{Answer, Hello, Limits, Measured, Nothing, Profile
 use baton_proto::v1::cluster::{Ending, Output, Shape, Stepped, Submit, answer, output, report};
 
 use super::*;
-use crate::Layout;
+use crate::{Layout, Serving};
 
 const A: WorkerId = WorkerId(0);
 const B: WorkerId = WorkerId(1);
@@ -23,7 +24,15 @@ const SHAPES: [Shape; 2] = [Shape { sequences: 1, tokens: 8 }, Shape { sequences
 
 fn hello(group: u32, rank: u32) -> Hello {
     let (role, address) = ("both".into(), format!("host{rank}:1"));
-    Hello { protocol: CLUSTER_PROTOCOL, role, group, rank, pid: 70 + group, address }
+    Hello {
+        protocol: CLUSTER_PROTOCOL,
+        role,
+        group,
+        rank,
+        pid: 70 + group,
+        address,
+        ..Hello::default()
+    }
 }
 
 fn job(prompt: impl IntoIterator<Item = u32>, max_tokens: Option<u32>) -> Job {

@@ -28,7 +28,7 @@ fn a_worker_that_does_not_belong_is_refused_by_name() {
         (Hello { role: "cook".into(), ..hello(1, 0) }, "role `cook`"),
         (Hello { rank: 3, ..hello(1, 0) }, "rank 3"),
         (Hello { protocol: 0, ..hello(1, 0) }, "protocol 0"),
-        (hello(0, 0), "process 70"),
+        (Hello { pid: 9, ..hello(0, 0) }, "process 70"),
     ] {
         let mut cluster = Cluster::of(&[64]);
         cluster.join(B, hello);
@@ -84,7 +84,7 @@ fn a_cancelled_request_is_forgotten_without_an_ending_and_never_replayed() {
     cluster.leave(A);
     let cancels = [ids[0], ids[1]].map(|id| Action::Order(A, order::Kind::Cancel(id)));
     assert_eq!(cluster.take_actions(), cancels);
-    assert!(cluster.requests.is_empty() && cluster.queue.is_empty());
+    assert!(cluster.requests.is_empty() && cluster.queue.len() == 0);
 }
 
 #[test]

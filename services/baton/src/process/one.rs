@@ -7,17 +7,19 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result, anyhow};
 use baton_coordinator::{Status, WorkerState};
+use rustix::process::{Pid, Signal, kill_process};
 use tokio::io::{AsyncBufReadExt, BufReader};
-use tokio::process::{Child, Command};
-use tokio::sync::oneshot;
+use tokio::process::{Child, ChildStdout, Command};
+use tokio::sync::{oneshot, watch};
 use tokio::task::JoinSet;
 
 use crate::logging;
+use crate::probes::Vitals;
 
-/// The time between looks at the cluster.
-pub const LOOK: Duration = Duration::from_millis(100);
 /// Looks within which a process must join: a minute's worth.
 const LOOKS_TO_JOIN: u32 = 600;
+/// Looks within which one that shows its vitals must show them again.
+const LOOKS_TO_SHOW: u32 = 50;
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LAST_PAUSE: Duration = Duration::from_secs(30);
 
@@ -36,8 +38,9 @@ pub struct Process {
 
 struct Life {
     pid: Option<u32>,
-    /// For how many more looks the coordinator need not know it.
+    /// For how many more looks it need give no sign of life.
     looks_left: u32,
+    vitals: watch::Receiver<Vitals>,
     /// Kills it, for this reason if one is sent.
     kill: oneshot::Sender<String>,
 }
@@ -50,9 +53,13 @@ impl Process {
     }
 
     pub fn start(&mut self, exits: &mut Exits) -> Result<()> {
-        let child = self.command.spawn().context("cannot start a worker")?;
+        let mut child = self.command.spawn().context("cannot start a worker")?;
         let (index, (kill, killed)) = (self.index, oneshot::channel());
-        self.life = Some(Life { pid: child.id(), looks_left: LOOKS_TO_JOIN, kill });
+        let (shown, vitals) = watch::channel(Vitals::default());
+        if let Some(output) = child.stdout.take() {
+            tokio::spawn(read_vitals(output, shown));
+        }
+        self.life = Some(Life { pid: child.id(), looks_left: LOOKS_TO_JOIN, vitals, kill });
         self.due = None;
         exits.spawn(async move { (index, supervise(child, index, killed).await) });
         Ok(())
@@ -63,8 +70,7 @@ impl Process {
         let Some(life) = &mut self.life else { return };
         match cluster.workers.iter().find(|worker| Some(worker.pid) == life.pid) {
             Some(worker) if worker.state == WorkerState::Failed => {
-                let why = self.life.take().zip(worker.error.clone());
-                why.into_iter().for_each(|(life, error)| drop(life.kill.send(error)));
+                self.kill(worker.error.clone().unwrap_or_default());
             }
             Some(worker) => {
                 life.looks_left = 0;
@@ -74,6 +80,36 @@ impl Process {
             }
             None if life.looks_left == 0 => self.life = None,
             None => life.looks_left -= 1,
+        }
+    }
+
+    /// The same for a parent that knows only what the process shows, which is given.
+    pub fn tend_by_vitals(&mut self) -> Vitals {
+        let Some(life) = &mut self.life else { return Vitals::default() };
+        if life.vitals.has_changed().unwrap_or(false) {
+            life.looks_left = LOOKS_TO_SHOW;
+        }
+        let vitals = *life.vitals.borrow_and_update();
+        match life.looks_left.checked_sub(1) {
+            Some(left) => life.looks_left = left,
+            None => self.kill("it is frozen".into()),
+        }
+        if vitals.ready {
+            self.pause = Duration::ZERO;
+        }
+        vitals
+    }
+
+    /// Asks it to drain.
+    pub fn terminate(&self) {
+        let pid = self.life.as_ref().and_then(|life| Pid::from_raw(life.pid?.cast_signed()));
+        // It may just have exited.
+        let _ = pid.map(|pid| kill_process(pid, Signal::TERM));
+    }
+
+    fn kill(&mut self, reason: String) {
+        if let Some(life) = self.life.take() {
+            drop(life.kill.send(reason));
         }
     }
 
@@ -88,6 +124,17 @@ impl Process {
 
     pub fn is_due(&self) -> bool {
         self.due.is_some_and(|due| due <= Instant::now())
+    }
+}
+
+async fn read_vitals(output: ChildStdout, shown: watch::Sender<Vitals>) {
+    let mut lines = BufReader::new(output).split(b'\n');
+    while let Ok(Some(line)) = lines.next_segment().await {
+        // NCCL logs to standard output.
+        match serde_json::from_slice(&line) {
+            Ok(vitals) => drop(shown.send_replace(vitals)),
+            Err(_) => logging::say(String::from_utf8_lossy(&line)),
+        }
     }
 }
 

@@ -1,0 +1,116 @@
+//! The chart in a real API server, with its pods run as local processes.
+//!
+//! These need `etcd`, `kube-apiserver`, `kube-controller-manager` and `helm` on the path.
+
+mod node;
+mod pod;
+mod release;
+mod server;
+
+use std::time::{Duration, Instant};
+
+use baton_tests::{Certificate, Signal, Via, signal};
+use serde_json::Value;
+
+use crate::greedy;
+use pod::{items, text};
+use release::Release;
+
+const FAILOVER: Duration = Duration::from_secs(10);
+
+#[test]
+#[ignore = "needs Kubernetes' programs"]
+fn one_gpu_fails_over_when_its_leader_dies_or_freezes_and_rolls_with_no_failed_request() {
+    let mut release = Release::install("one-gpu", "serviceMonitor.enabled=true", None);
+    let workers = release.each("pid");
+    for fault in [Signal::KILL, Signal::STOP] {
+        let (leader, term) =
+            (release.leader().process.pid(), release.lease()["leaseTransitions"].take());
+        let is_standby =
+            |pod: &&pod::Pod| pod.ports.contains_key("http") && pod.process.pid() != leader;
+        let standby = release.node.pods.iter().find(is_standby);
+        let [first, second, third, timed] = [(); 4].map(|()| release.caller(standby));
+        // The standby's own streams go on.
+        release.under_load_of(&[first, second, third], |release| {
+            let began = Instant::now();
+            signal(leader, fault);
+            timed.tokens(Via::Http, &greedy(1, 8, 1)).unwrap();
+            println!("served {:?} after {fault:?}", began.elapsed());
+            assert!(began.elapsed() < FAILOVER);
+            if fault == Signal::STOP {
+                signal(leader, Signal::CONT);
+            }
+            release.settle();
+        });
+        assert_eq!(release.lease()["leaseTransitions"], term.as_u64().unwrap() + 1);
+        assert_eq!(release.each("pid"), workers);
+        for pod in release.node.pods.iter().filter(|pod| pod.ports.contains_key("http")) {
+            let caller = release.caller(Some(pod));
+            baton_tests::eventually("it serves", || {
+                caller.tokens(Via::Grpc, &greedy(1, 8, 1)).ok()
+            });
+            let gives_gauges = caller.send("GET", "/metrics").unwrap().1.contains("baton_workers");
+            assert_eq!(gives_gauges, pod.name() == release.leader().name());
+        }
+    }
+
+    let key = release.server.secret("baton", "api-key");
+    release.under_load(|release| release.upgrade("coordinator.options.max-queue=100"));
+    assert_eq!((release.each("pid"), release.server.secret("baton", "api-key")), (workers, key));
+    // With no GPU to spare, requests wait for the new worker.
+    release.under_load(|release| release.upgrade("image.tag=next,options.max-sequences=5"));
+    assert_eq!(release.each("total_rows"), [5]);
+    assert!(release.try_upgrade("model=another").stderr.contains("install another as another"));
+}
+
+#[test]
+#[ignore = "needs Kubernetes' programs"]
+fn disaggregated_groups_scale_and_change_their_shape_over_tls_with_no_failed_request() {
+    let values = "coordinator.options.local-prefill-tokens=0";
+    let mut release = Release::install("disaggregated", values, Some(Certificate::default()));
+    release.under_load(|release| {
+        release.upgrade("groups.prefill.replicas=2,groups.generation.replicas=2");
+        assert_eq!(release.each("pid").len(), 6);
+        release.upgrade("groups.prefill.replicas=1,groups.generation.replicas=1");
+        assert_eq!(release.each("rank"), [0, 0, 1]);
+        release.upgrade("image.tag=next,groups.generation.ranksPerHost=3,options.max-sequences=5");
+    });
+    assert_eq!((release.each("rank"), release.each("total_rows")), (vec![0, 0, 1, 2], vec![5; 4]));
+    assert!(release.each("placed").into_iter().sum::<u64>() > 0);
+    assert!(release.node.pods.iter().all(|pod| pod.restarts == 0));
+
+    // An API server that has stopped, for longer than a Lease lasts, stops nothing else.
+    let (lease, callers) = (release.lease(), [(); 2].map(|()| release.caller(None)));
+    signal(release.server.api.pid(), Signal::STOP);
+    let began = Instant::now();
+    while began.elapsed() < Duration::from_secs(7) {
+        callers.iter().for_each(|caller| drop(caller.tokens(Via::Http, &greedy(1, 8, 1)).unwrap()));
+    }
+    signal(release.server.api.pid(), Signal::CONT);
+    release.until("the Lease is renewed", |it| it.lease()["renewTime"] != lease["renewTime"]);
+    assert_eq!(release.lease()["leaseTransitions"], lease["leaseTransitions"]);
+}
+
+#[test]
+#[ignore = "needs Kubernetes' programs"]
+fn a_group_over_hosts_answers_only_with_its_key_and_its_pods_have_time_to_drain() {
+    let mut release = Release::install("multi-host", "groups.both.maxReplicas=3", None);
+    release.under_load(|_| {});
+    assert_eq!(release.each("rank"), [0, 1, 2, 3]);
+    let stranger = baton_tests::agent(None)
+        .get(format!("http://{}/v1/models", release.node.addresses["baton:8000"]));
+    assert_eq!(stranger.call().unwrap().status(), 401);
+
+    for spec in release.node.pods.iter().map(|pod| &pod.object["spec"]) {
+        let container = &spec["containers"][0];
+        let drain =
+            items(&container["args"]).find_map(|it| text(it).strip_prefix("--drain-timeout="));
+        let sleep = container["lifecycle"]["preStop"]["sleep"]["seconds"].as_u64().unwrap_or(0);
+        let needed = sleep + drain.unwrap().parse::<u64>().unwrap();
+        assert!(spec["terminationGracePeriodSeconds"].as_u64().unwrap() > needed);
+    }
+    let (_, metrics) = release.caller(Some(release.leader())).send("GET", "/metrics").unwrap();
+    let scaler: Value =
+        release.server.get("apis/autoscaling/v2", "horizontalpodautoscalers/baton-both");
+    assert!(metrics.contains(text(&scaler["spec"]["metrics"][0]["external"]["metric"]["name"])));
+}
