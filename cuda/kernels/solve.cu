@@ -2,7 +2,7 @@
 // for how its tokens' changes depend on one another. strides.cuh says what it leaves.
 //
 // Persistent warpgroups take one key head of one stride at a time, in order, while scan.cu follows
-// on the multiprocessors that they leave free.
+// on any multiprocessors that they leave free.
 #include "strides.cuh"
 
 constexpr int WARPGROUPS = SOLVE_THREADS / 128, GATE_COLUMNS = div_ceil(2 * VALUE_HEADS, 64) * 64;

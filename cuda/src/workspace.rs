@@ -91,7 +91,7 @@ pub fn plan(
         Some(latent) => (descriptor.max_run_results(), latent.rank * 2),
         None => (descriptor.max_results(rows) * heads, head_dim * 4),
     };
-    let batch = Longer { chunks: rows.min(BATCH_CHUNKS), tokens };
+    let batch = Longer { chunks: rows.min(BATCH_CHUNKS), tokens, longest: tokens };
     let [slot, recurring, gates, solved] = config.recurrent.map_or([0; 4], |shape| {
         [
             shape.layers * layer_state_bytes(shape),

@@ -24,6 +24,7 @@ pub(super) struct StateChunk {
 pub struct Longer {
     pub chunks: usize,
     pub tokens: usize,
+    pub longest: usize,
 }
 
 impl Longer {
@@ -66,6 +67,11 @@ impl StateChunks {
         }
         self.all.sort_by_key(|chunk| chunk.tokens > 1);
         self.lone = self.all.partition_point(|chunk| chunk.tokens == 1);
-        Longer { chunks: self.all.len() - self.lone, tokens: tokens as usize - self.lone }
+        let longer = self.all[self.lone..].iter().map(|chunk| chunk.tokens as usize);
+        Longer {
+            chunks: longer.len(),
+            tokens: longer.clone().sum(),
+            longest: longer.max().unwrap_or(0),
+        }
     }
 }

@@ -46,9 +46,11 @@ impl Program {
                 let layer = program.layer(recurring, shape, projected)?;
                 Ok(layer.wide([solved]).int(lone + first).int(batch.chunks))
             };
-            // The scan of the first chunk follows on the other multiprocessors.
+            // Scans of several chunks fill the GPU. That of one follows beside the solving instead.
             let all = self.setting.multiprocessors;
-            let blocks = (batch.most_strides() * shape.key_heads).min(all - heads.min(all / 4));
+            let scanners =
+                if 3 * longer.longest > 2 * longer.tokens { heads.min(all / 4) } else { 0 };
+            let blocks = (batch.most_strides() * shape.key_heads).min(all - scanners);
             let solve = Grid { shared_bytes: aligned(SOLVE_SHARED), ..grid(blocks, SOLVE_THREADS) };
             let bytes = longer.tokens * weights.projection.columns * 2 * batch.chunks;
             let solving = work("delta chunks", bytes / longer.chunks);

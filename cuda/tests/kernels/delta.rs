@@ -36,12 +36,14 @@ pub type Delta<B> =
 pub fn layer<B: Backend>(shapes: &Shapes, shape: Recurrent, device: &mut B) -> Result<Delta<B>> {
     let (Shapes { dtype, hidden, .. }, heads) = (*shapes, shape.value_heads);
     let taps = vector("taps", (2 * shape.key_heads + heads) * 128 * 4, 1.0);
+    // A strong last tap keeps a first token's q · k from zero, where rounding would decide its sign.
+    let taps = taps.iter().zip([0.0, 0.0, 0.0, 4.0].iter().cycle());
+    let taps: Vec<_> = taps.map(|(draw, mean)| mean + 5.0 * (draw - 1.0)).collect();
     let rows = shape.key_heads * shape.group_width();
     let weights = DeltaWeights {
         projection: device.matrix(&[weight("qkvz", dtype, rows, hidden, 0.8)])?,
         gates: device.matrix(&[weight("ba", Dtype::Bf16, 2 * heads, hidden, 1.0)])?,
-        convolution: device
-            .vector(&taps.iter().map(|tap| 2.5 * (tap - 1.0)).collect::<Vec<_>>())?,
+        convolution: device.vector(&taps)?,
         decay: device.vector(&[-0.001, -30.0, -0.02, -0.3, -0.005][..heads])?,
         bias: device.vector(&vector("bias", heads, -1.0))?,
         norm: device.vector(&vector("norm", 128, 1.0))?,
@@ -123,6 +125,8 @@ fn the_padding_of_a_graph_writes_no_state() {
 fn a_sequence_goes_on_from_a_state_that_was_copied_head_by_head() {
     let [mut from, mut to] = [(); 2].map(|()| rigs(&NEXT).1);
     from.residual(Block::Recurrent, &[Slice::new(2, 0..70)]);
+    // This lists the row's pages and leaves its state NaN.
+    to.residual(Block::Embed, &[Slice::new(2, 0..70)]);
     let [source, target] = [&mut from, &mut to].map(|rig| rig.device.state_store().unwrap());
     for heads in [0..2, 2..4] {
         let mut bytes = vec![0; 2 * source.layout().head_bytes];
