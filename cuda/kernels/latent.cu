@@ -211,8 +211,7 @@ KERNEL __launch_bounds__(LATENT_THREADS, 1) attend_latent(ARGUMENTS a) {
 
 // Joins the results of tokens that have several runs. The last of them starts a chain, so there
 // is a thread for each eight channels of each row of each block above.
-KERNEL __launch_bounds__(PLAIN_THREADS, 6) join_runs(ARGUMENTS a) {
-    constexpr int IN_FLIGHT = 4;
+KERNEL join_runs(ARGUMENTS a) {
     a.admit_next();
     u32 index = blockIdx.x * blockDim.x + threadIdx.x, piece = index % PIECES;
     u32 row = index / PIECES % ROWS, block = index / PIECES / ROWS, head_tile = block % HEAD_TILES;
@@ -221,19 +220,13 @@ KERNEL __launch_bounds__(PLAIN_THREADS, 6) join_runs(ARGUMENTS a) {
     if (!run.joins || !exists(run, head_tile, row)) return;
     float reference = MINUS_INFINITY, total = 0;
     Eight sum = {};
-    for (int done = 0; done < run.joins; done += IN_FLIGHT) {
-        uint4 means[IN_FLIGHT];
-        float masses[IN_FLIGHT];
-        UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
-            u64 from = result_row(run.result - min(done + i, run.joins - 1), head_tile, row);
-            means[i] = __ldcg(a.means + from * PIECES + piece), masses[i] = __ldcg(a.masses + from);
-        }
-        UNROLL for (int i = 0; i < IN_FLIGHT && done + i < run.joins; i++) {
-            float next = fmaxf(reference, masses[i]), kept = power_of_two(reference - next), share = power_of_two(masses[i] - next);
-            Eight mean = Eight::from_bf16(means[i]);
-            UNROLL for (int c = 0; c < 8; c++) sum.at[c] = fmaf(sum.at[c], kept, share * mean.at[c]);
-            reference = next, total = fmaf(total, kept, share);
-        }
+    _Pragma("unroll 8") for (int i = 0; i < run.joins; i++) {
+        u64 from = result_row(run.result - i, head_tile, row);
+        Eight mean = Eight::from_bf16(a.means[from * PIECES + piece]);
+        float mass = a.masses[from], next = fmaxf(reference, mass);
+        float kept = power_of_two(reference - next), share = power_of_two(mass - next);
+        UNROLL for (int c = 0; c < 8; c++) sum.at[c] = fmaf(sum.at[c], kept, share * mean.at[c]);
+        reference = next, total = fmaf(total, kept, share);
     }
     place(a, run, head_tile, row)[piece] = sum.times(reciprocal(total)).to_bf16();
 }

@@ -7,7 +7,8 @@ struct Arguments : Launch {
     u32* slots_here;
 };
 
-KERNEL route(ARGUMENTS a) {
+// A wide router needs the registers to have its logits' parts in flight together.
+KERNEL __launch_bounds__(512, EXPERTS > 256 ? 1 : 4) route(ARGUMENTS a) {
     a.admit_next();
     u32 token = (blockIdx.x * blockDim.x + threadIdx.x) / 32;
     bool real = a.router.wants(a.step, token);

@@ -7,10 +7,11 @@ constexpr int LOGITS_PER_LANE = div_ceil(EXPERTS + SHARED_GATED, 32), ROUTER_WID
 using Logits = float[LOGITS_PER_LANE];
 using Keys = u32[LOGITS_PER_LANE];  // zero for an expert that cannot be picked
 
-DEVICE u32 largest_key(const Keys& keys) {
-    u32 best = 0;
-    UNROLL for (int i = 0; i < LOGITS_PER_LANE; i++) best = max(best, keys[i]);
-    return __reduce_max_sync(ALL_LANES, best);
+// The largest key below `bound`, or of all if that is zero. Subtraction wraps those keys round to the top.
+DEVICE u32 largest_key(const Keys& keys, u32 bound = 0) {
+    u32 best[4] = {};
+    UNROLL for (int i = 0; i < LOGITS_PER_LANE; i++) best[i % 4] = max(best[i % 4], keys[i] - bound);
+    return __reduce_max_sync(ALL_LANES, max(max(best[0], best[1]), max(best[2], best[3]))) + bound;
 }
 
 // A logit's lowest bits give way to its expert's index, so the experts are distinct whatever the logits hold.
@@ -18,19 +19,18 @@ DEVICE Choice pick_by_softmax(const Logits& logits) {
     constexpr u32 INDEX = EXPERTS <= 128 ? 127 : EXPERTS <= 512 ? 511 : 1023;
     int lane = threadIdx.x % 32;
     Keys keys;
-    u32 mine = 0, first = 0;
+    u32 mine = 0, first = 0, best = 0;
     UNROLL for (int i = 0; i < LOGITS_PER_LANE; i++) {
         u32 expert = lane + 32 * i;
         keys[i] = expert < EXPERTS ? (max(to_rank(logits[i]), INDEX + 1) | INDEX) - expert : 0;
     }
     UNROLL for (int slot = 0; slot < PICKS; slot++) {
-        u32 best = largest_key(keys);
-        UNROLL for (int i = 0; i < LOGITS_PER_LANE; i++) keys[i] = keys[i] == best ? 0 : keys[i];
+        best = largest_key(keys, best);
         if (slot == 0) first = best;
         if (slot == lane) mine = best;
     }
     auto mass = [&](u32 key) { return key ? __expf(from_rank(key | INDEX) - from_rank(first | INDEX)) : 0.0f; };
-    float weight = mass(mine), total = weight;
+    float weight = mass(mine), total = NORMALIZE_ROUTING ? weight : 0;
     if (!NORMALIZE_ROUTING) UNROLL for (int i = 0; i < LOGITS_PER_LANE; i++) total += mass(keys[i]);
     return {int(~mine & INDEX), __fdividef(weight, sum_over<32>(total))};
 }

@@ -146,10 +146,13 @@ impl Program {
                 program.add_mlps(norm, experts, true, gathered)
             });
         }
+        // Its blocks keep the next product off their multiprocessors, so they are few unless each
+        // warp has much to do.
+        let warps = if router.columns > 256 { tokens.div_ceil(32).clamp(4, 16) } else { 16 };
         let arguments = routed.wide(self.lists()?).wide([self.slots_here()?]);
         self.push(
             (Module::Route, 0),
-            grid(tokens.div_ceil(16), 512),
+            grid(tokens.div_ceil(warps), 32 * warps),
             arguments,
             work("route", bytes),
         );

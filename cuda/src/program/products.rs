@@ -5,7 +5,7 @@ use crate::kernels::{Product, Sink};
 use crate::tiling::LINE;
 use crate::timing::Timed;
 use crate::weights::{Matrix, Mlps};
-use crate::workspace::token_experts;
+use crate::workspace::{local_experts, token_experts};
 
 /// One product of the forward pass.
 #[derive(Clone, Copy)]
@@ -48,14 +48,17 @@ impl Program {
     pub(super) fn product_work(&self, projection: Projection) -> Timed {
         let Projection { matrix, sink, .. } = projection;
         let weights = matrix.columns * matrix.depth * LINE * if sink == Sink::Gate { 2 } else { 1 };
-        let (role, tokens) = match self.sizes.reads {
-            reads if projection.routed && self.final_layer && reads < self.sizes.tokens => {
-                ("last layer's experts", reads)
+        let reads = self.sizes.reads;
+        let only_reads = projection.routed && self.final_layer && reads < self.sizes.tokens;
+        let rows =
+            if only_reads { reads } else { self.rows(projection) } * self.fan_out(projection);
+        let (role, bytes, expert_bytes) = match projection.routed {
+            false => (projection.role, weights, 0),
+            true if !only_reads => (projection.role, 0, weights),
+            true => {
+                ("last layer's experts", weights * rows.min(local_experts(&self.setting.config)), 0)
             }
-            _ => (projection.role, self.rows(projection)),
         };
-        let operations = 2 * tokens * self.fan_out(projection) * weights;
-        let (dense, expert_bytes) = if projection.routed { (0, weights) } else { (weights, 0) };
-        Timed { expert_bytes, operations, fp8: matrix.fp8, ..work(role, dense) }
+        Timed { expert_bytes, operations: 2 * rows * weights, fp8: matrix.fp8, ..work(role, bytes) }
     }
 }
