@@ -15,10 +15,11 @@ use crate::kernels::Library;
 use crate::load::Load;
 use crate::program::{self, Attending, Mixing, Program, Recurring, Router, Setting};
 use crate::queue::Queue;
+use crate::shapes::local_experts;
 use crate::store::Store;
 use crate::timing::Timings;
 use crate::weights::{Matrix, Mlps, Weights};
-use crate::workspace::{Space, Workspace, local_experts};
+use crate::workspace::{Space, Workspace};
 use crate::{Estimate, tuning};
 
 /// A Hopper GPU, made for one rank of one model.

@@ -7,7 +7,8 @@ use baton_model::{ExpertLoad, Result};
 use crate::driver::{Buffer, Gpu, Pinned};
 use crate::kernels::constants::COUNTER_BYTES;
 use crate::program::Setting;
-use crate::workspace::{Space, routed_experts};
+use crate::shapes::routed_experts;
+use crate::workspace::Space;
 
 pub struct Load {
     counters: Arc<Buffer>,

@@ -9,8 +9,9 @@ use crate::driver::Gpu;
 use crate::kernels::constants::COUNTER_BYTES;
 use crate::kernels::{self, Library};
 use crate::program::{Action, Program, Tactic};
+use crate::shapes::{local_experts, token_experts};
 use crate::weights::Mlps;
-use crate::workspace::{Space, local_experts, token_experts};
+use crate::workspace::Space;
 use crate::{Cuda, disk};
 
 const REPEATS: usize = 3;

@@ -7,7 +7,10 @@ use baton_model::{Config, Limits, Parallelism, Result};
 use crate::descriptor::{Descriptor, Longer, bucket};
 use crate::driver::{Buffer, Gpu};
 use crate::kernels::constants::{BATCH_CHUNKS, COUNTER_BYTES, MAX_PARTS, OPERAND_ROWS};
-pub use crate::shapes::*;
+use crate::shapes::{
+    inner_elements, layer_page_bytes, layer_state_bytes, local_experts, operand_bytes, padded,
+    projected_width, routed_experts, router_width, solved_bytes, token_experts, widest_input,
+};
 
 /// Products of more rows than this are not split by depth.
 pub const MAX_SPLIT_ROWS: usize = 4096;

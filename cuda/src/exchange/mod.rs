@@ -16,7 +16,7 @@ use bytes::Bytes;
 use crate::descriptor::bucket;
 use crate::driver::{Buffer, Gpu, Mark};
 use crate::program::{Link, Post};
-use crate::workspace::parcel_bytes;
+use crate::shapes::parcel_bytes;
 
 pub const STRATEGIES: [Strategy; 3] =
     [Strategy::OneSided, Strategy::NcclSendRecv, Strategy::NcclAllGather];

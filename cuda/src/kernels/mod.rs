@@ -10,8 +10,7 @@ use baton_model::{Config, ExpertGroups, MAX_TOP_LOGPROBS, Result, Routing};
 use rayon::prelude::*;
 
 use crate::driver;
-use crate::shapes::prefill_tile;
-use crate::workspace::{local_experts, token_experts};
+use crate::shapes::{local_experts, prefill_tile, token_experts};
 pub use library::Library;
 
 macro_rules! sources {

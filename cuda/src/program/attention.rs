@@ -8,9 +8,9 @@ use crate::descriptor::Sizes;
 use crate::driver::{Arguments, Grid};
 use crate::kernels::Module;
 use crate::kernels::constants::*;
-use crate::shapes::{prefill_tile, projected_width};
+use crate::shapes::{layer_page_bytes, prefill_tile, projected_width};
 use crate::timing::Timed;
-use crate::workspace::{Space, layer_page_bytes};
+use crate::workspace::Space;
 
 /// Operations that prefill attention gets through, short tiles included, while decode reads a byte.
 const OPERATIONS_A_BYTE: f64 = 220.0;

@@ -7,10 +7,11 @@ use super::{Attending, Link, Operand, Parts, Program, Recurring, grid, work};
 use crate::driver::Arguments;
 use crate::kernels::constants::{COUNTER_BYTES, PLAIN_THREADS};
 use crate::kernels::{Module, Sink};
-use crate::weights::{Matrix, Mlps};
-use crate::workspace::{
-    Space, inner_elements, local_experts, padded, projected_width, routed_experts, router_width,
+use crate::shapes::{
+    inner_elements, local_experts, padded, projected_width, routed_experts, router_width,
 };
+use crate::weights::{Matrix, Mlps};
+use crate::workspace::Space;
 
 /// Parts of up to so many bytes are still in L2 when they are summed.
 const KEPT_IN_L2: usize = 20 << 20;

@@ -9,8 +9,9 @@ use crate::descriptor::Longer;
 use crate::driver::{Arguments, Grid};
 use crate::kernels::constants::*;
 use crate::kernels::{Module, Sink};
+use crate::shapes::{layer_state_bytes, padded, solved_bytes};
 use crate::weights::Matrix;
-use crate::workspace::{Space, layer_state_bytes, padded, solved_bytes};
+use crate::workspace::Space;
 
 /// One recurrent layer.
 pub struct Recurring {

@@ -9,11 +9,10 @@ use crate::kernels::constants::{
     COUNTER_BYTES, GEMM_THREADS, MAX_PARTS, OPERAND_ROWS, STAGES_64, STAGES_128, STAGES_256,
 };
 use crate::kernels::{Module, Sink};
+use crate::shapes::{local_experts, padded, routed_experts, token_experts};
 use crate::tiling::{BLOCK, LINE};
 use crate::weights::{Matrix, Mlps};
-use crate::workspace::{
-    MAX_SPLIT_ROWS, Space, TILE_COUNTERS, local_experts, padded, routed_experts, token_experts,
-};
+use crate::workspace::{MAX_SPLIT_ROWS, Space, TILE_COUNTERS};
 
 /// The most weights that L2 is asked for before the experts are chosen, and those that each block
 /// of the router can ask for without ending later.

@@ -7,8 +7,9 @@ use super::products::Projection;
 use crate::driver::{Grid, HALF_SHARED};
 use crate::kernels::constants::{GEMV_ROW_GAP, GEMV_SLOTS, GEMV_WARPS};
 use crate::kernels::{Module, Sink};
+use crate::shapes::{local_experts, padded, token_experts, widest_input};
 use crate::tiling::LINE;
-use crate::workspace::{Space, local_experts, padded, token_experts, widest_input};
+use crate::workspace::Space;
 
 /// Bytes of one slot in the rings of all of a `gemv` block's warps.
 const GEMV_SLOT: usize = GEMV_WARPS * 16 * LINE;

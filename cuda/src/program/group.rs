@@ -7,7 +7,8 @@ use super::{Action, Call, Launch, Operand, Parts, Program, grid, work};
 use crate::driver::Arguments;
 use crate::kernels::Module;
 use crate::kernels::constants::OPERAND_ROWS;
-use crate::workspace::{Space, parcel_bytes};
+use crate::shapes::parcel_bytes;
+use crate::workspace::Space;
 
 pub type Link = baton_model::Link<Program>;
 

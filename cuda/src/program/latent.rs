@@ -9,9 +9,10 @@ use crate::descriptor::{Runs, head_tiles};
 use crate::driver::{Arguments, Grid};
 use crate::kernels::constants::*;
 use crate::kernels::{Module, Sink};
+use crate::shapes::{attended_width, layer_page_bytes, projected_width};
 use crate::timing::Timed;
 use crate::weights::Matrix;
-use crate::workspace::{Space, attended_width, layer_page_bytes, projected_width};
+use crate::workspace::Space;
 
 impl Program {
     /// Attends, and returns the result in the precision asked for.

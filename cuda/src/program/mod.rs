@@ -22,8 +22,9 @@ use crate::descriptor::{Keys, Sizes};
 use crate::driver::{Arguments, Grid};
 use crate::kernels::constants::OPERAND_ROWS;
 use crate::kernels::{Kernel, Module};
+use crate::shapes::operand_bytes;
 use crate::timing::Timed;
-use crate::workspace::{Space, Workspace, operand_bytes};
+use crate::workspace::{Space, Workspace};
 
 pub use attention::Attending;
 pub use blocks::{Mixing, Router};

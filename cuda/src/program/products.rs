@@ -2,10 +2,10 @@
 
 use super::{Program, work};
 use crate::kernels::{Product, Sink};
+use crate::shapes::{local_experts, token_experts};
 use crate::tiling::LINE;
 use crate::timing::Timed;
 use crate::weights::{Matrix, Mlps};
-use crate::workspace::{local_experts, token_experts};
 
 /// One product of the forward pass.
 #[derive(Clone, Copy)]

@@ -14,7 +14,8 @@ use self::lane::{Geometry, Lane, Side};
 use crate::driver::{Buffer, Communicator, Gpu, Mapped, Pinned};
 use crate::kernels::constants::{PAGE_TOKENS, STATE_BYTES};
 use crate::program::Setting;
-use crate::workspace::{Space, layer_page_bytes};
+use crate::shapes::layer_page_bytes;
+use crate::workspace::Space;
 
 /// Copies that may run at once.
 const LANES: usize = 4;
