@@ -130,10 +130,10 @@ pub struct Common {
 #[derive(Args)]
 #[command(next_help_heading = "Server")]
 pub struct Server {
-    /// An OpenAI server as http:// or https://, or Baton's gRPC as grpc://HOST:PORT
+    /// An OpenAI server as http:// or https://, or Baton's gRPC as grpc:// or grpcs://
     #[arg(long, env = "BATON_URL", default_value = "http://127.0.0.1:8000", value_parser = url)]
     pub url: Uri,
-    /// Sent over HTTP as a bearer token
+    /// Sent as a bearer token
     #[arg(long, env = "BATON_API_KEY", value_name = "KEY", hide_env_values = true)]
     pub api_key: Option<String>,
     /// The model to ask for [default: the first that the server lists]
@@ -204,8 +204,8 @@ fn object(text: &str) -> serde_json::Result<Map<String, Value>> {
 fn url(text: &str) -> Result<Uri, String> {
     let scheme = if text.contains("://") { "" } else { "http://" };
     let url = format!("{scheme}{text}").parse::<Uri>().map_err(|error| error.to_string())?;
-    if !matches!(url.scheme_str(), Some("http" | "https" | "grpc")) {
-        return Err("must start with http://, https:// or grpc://".into());
+    if !matches!(url.scheme_str(), Some("http" | "https" | "grpc" | "grpcs")) {
+        return Err("must start with http://, https://, grpc:// or grpcs://".into());
     }
     // The URL is written into results, which people pass around.
     if text.contains(['@', '?']) {

@@ -100,6 +100,7 @@ fn entry(text: &str, replay: &Replay) -> Result<(f64, Request)> {
         None => bail!("has no timestamp; --users replays a trace without them"),
     };
     let prompt = match (line.prompt, line.input_length) {
+        (Some(text), _) if text.is_empty() => bail!("has an empty prompt"),
         (Some(text), _) => Source::Text(text),
         (None, Some(input)) => {
             let ids = line.hash_ids.unwrap_or_default();

@@ -5,10 +5,11 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use anyhow::{Context, Result, anyhow, bail};
 use baton_proto::v1::inference_client::InferenceClient;
 use baton_proto::v1::{self, prompt::Kind};
-use hyper::Uri;
-use tonic::Status;
+use tonic::metadata::MetadataMap;
 use tonic::transport::Channel;
+use tonic::{Request, Status};
 
+use crate::options::Server;
 use crate::prompt::Prompt;
 use crate::reply::{Recorder, Timing};
 
@@ -18,19 +19,33 @@ const CONNECTIONS: usize = 8;
 pub struct Grpc {
     connections: Vec<InferenceClient<Channel>>,
     next: AtomicUsize,
+    metadata: MetadataMap,
 }
 
 impl Grpc {
-    pub async fn connect(url: &Uri) -> Result<(Self, v1::GetModelResponse)> {
-        let address = format!("http://{}", url.authority().context("names no host")?);
+    pub async fn connect(server: &Server) -> Result<(Self, v1::GetModelResponse)> {
+        let address = server.url.to_string().replacen("grpc", "http", 1);
+        let mut metadata = MetadataMap::new();
+        if let Some(key) = &server.api_key {
+            let bearer = format!("Bearer {key}").parse();
+            metadata.insert("authorization", bearer.context("--api-key cannot go in a header")?);
+        }
         let mut connections = Vec::new();
         for _ in 0..CONNECTIONS {
             let connection = InferenceClient::connect(address.clone()).await;
             connections.push(connection.context("cannot connect")?);
         }
-        let model = connections[0].get_model(v1::GetModelRequest {}).await.map_err(failure);
-        let model = model.context("is not Baton's gRPC port")?.into_inner();
-        Ok((Self { connections, next: AtomicUsize::new(0) }, model))
+        let grpc = Self { connections, next: AtomicUsize::new(0), metadata };
+        let model = grpc.connection().get_model(grpc.call(v1::GetModelRequest {})).await;
+        Ok((grpc, model.map_err(failure).context("does not describe a Baton model")?.into_inner()))
+    }
+
+    fn connection(&self) -> InferenceClient<Channel> {
+        self.connections[self.next.fetch_add(1, Ordering::Relaxed) % CONNECTIONS].clone()
+    }
+
+    fn call<T>(&self, message: T) -> Request<T> {
+        Request::from_parts(self.metadata.clone(), Default::default(), message)
     }
 
     pub async fn generate(
@@ -57,9 +72,8 @@ impl Grpc {
             ignore_eos: true,
             ..Default::default()
         };
-        let turn = self.next.fetch_add(1, Ordering::Relaxed) % CONNECTIONS;
-        let mut connection = self.connections[turn].clone();
-        let mut stream = connection.generate(request).await.map_err(failure)?.into_inner();
+        let stream = self.connection().generate(self.call(request)).await;
+        let mut stream = stream.map_err(failure)?.into_inner();
         let mut usage = None;
         while let Some(message) = stream.message().await.map_err(failure)? {
             recorder.arrived(message.token_ids.len() as u32);

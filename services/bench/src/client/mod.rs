@@ -41,10 +41,10 @@ impl Client {
 
     async fn reach(server: &Server) -> Result<Self> {
         let named = server.served_name.clone();
-        let (protocol, model, vocab) = if server.url.scheme_str() == Some("grpc") {
-            let plain = server.api_key.is_none() && server.extra_body.is_none();
-            ensure!(plain, "--api-key and --extra-body are for HTTP only");
-            let (grpc, served) = grpc::Grpc::connect(&server.url).await?;
+        let (protocol, model, vocab) = if matches!(server.url.scheme_str(), Some("grpc" | "grpcs"))
+        {
+            ensure!(server.extra_body.is_none(), "--extra-body is for HTTP only");
+            let (grpc, served) = grpc::Grpc::connect(server).await?;
             (Protocol::Grpc(grpc), named.unwrap_or(served.name), served.vocab_size)
         } else {
             let openai = Box::new(openai::OpenAi::new(server)?);

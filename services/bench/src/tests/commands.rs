@@ -71,7 +71,8 @@ async fn failed_and_short_replies_are_reported_and_fail_the_command() {
 
 #[tokio::test]
 async fn grpc_replies_give_the_split_and_the_cached_share() {
-    let Outcome { error, printed, run, .. } = bench(servers::grpc().await, "").await;
+    let Outcome { error, printed, run, .. } =
+        bench(servers::grpc().await, "--api-key sesame").await;
     assert_eq!((error, &run["cached_percent"]), (None, &json!(25.0)));
     assert!(run["split"]["transfer_ms"]["p50"] == 3.0 && run["split"]["retries"] == 4);
     assert!(printed.contains("transfer mean"), "{printed}");
@@ -79,8 +80,8 @@ async fn grpc_replies_give_the_split_and_the_cached_share() {
 
 #[tokio::test]
 async fn a_report_compares_earlier_files_and_keeps_labels_as_text() {
-    let first = bench(servers::grpc().await, "--label <img>&").await;
-    let second = bench(servers::grpc().await, "--label peer").await;
+    let first = bench(servers::grpc().await, "--api-key sesame --label <img>&").await;
+    let second = bench(servers::grpc().await, "--api-key sesame --label peer").await;
     let (a, b) = (first.dir.path().display(), second.dir.path().display());
     let line = format!("report {a}/runs.json {b}/runs.json --html {a}/report.html");
     crate::run(parse(&line), &mut Vec::new()).await.unwrap();

@@ -70,6 +70,7 @@ fn a_mooncake_trace_keeps_its_times_lengths_and_shared_blocks() {
 fn a_line_that_cannot_be_replayed_is_refused_by_number() {
     for (fields, cause) in [
         (r#""input_length":4"#, "no timestamp"),
+        (r#""timestamp":0,"prompt":"""#, "empty prompt"),
         (r#""timestamp":0,"input_length":4.5"#, "input_length is 4.5"),
         (r#""timestamp":0,"input_length":4,"delay":9"#, "unknown field `delay`"),
         (r#""timestamp":0,"input_length":32,"hash_ids":[1,2]"#, "--block-tokens"),

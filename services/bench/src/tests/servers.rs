@@ -53,6 +53,7 @@ impl Inference for Baton {
     type GenerateStream = tokio_stream::Once<Result<GenerateResponse, Status>>;
 
     async fn generate(&self, call: Request<v1::GenerateRequest>) -> Answer<Self::GenerateStream> {
+        assert_eq!(call.metadata().get("authorization").unwrap(), "Bearer sesame");
         let request = call.into_inner();
         let token_ids = vec![1; request.max_tokens() as usize];
         let kind = request.prompt.unwrap().kind;
