@@ -80,6 +80,15 @@ impl Error {
         message
     }
 
+    /// For a job whose grammar, if it had one, came from `grammar_field`.
+    pub fn failed(failure: Failure, grammar_field: &str) -> Self {
+        match failure {
+            Failure::WorkerLost | Failure::Stopped => Self::Unavailable(failure.to_string()),
+            Failure::Grammar(_) => Self::invalid(grammar_field, failure),
+            Failure::KillsWorkers(_) | Failure::Internal(_) => Self::Internal(failure.to_string()),
+        }
+    }
+
     pub fn invalid(field: impl Into<String>, cause: impl ToString) -> Self {
         Self::Invalid { field: field.into(), cause: cause.to_string() }
     }
@@ -93,16 +102,6 @@ impl From<Refusal> for Error {
             Refusal::QueueFull { .. } => Self::Busy(message),
             Refusal::TooLong { .. } => Self::TooLong(message),
             Refusal::EmptyPrompt => Self::invalid("prompt", "is empty"),
-        }
-    }
-}
-
-impl From<Failure> for Error {
-    fn from(failure: Failure) -> Self {
-        match failure {
-            Failure::WorkerLost | Failure::Stopped => Self::Unavailable(failure.to_string()),
-            Failure::Grammar(_) => Self::invalid("response_format", failure.to_string()),
-            Failure::KillsWorkers(_) | Failure::Internal(_) => Self::Internal(failure.to_string()),
         }
     }
 }

@@ -96,7 +96,7 @@ impl Gateway {
     /// Queues every choice of a request, or none, and then says why.
     pub async fn generate(&self, mut request: Valid, arrived: Instant) -> Result<Generation> {
         if let Some(grammar) = request.job.rules.grammar.clone() {
-            let field = request.grammar_field;
+            let field = request.style.grammar_field;
             // However short it is, it may be slow to compile.
             self.compute_aside(0, move |model| model.check_grammar(field, &grammar)).await?;
         }
@@ -118,7 +118,8 @@ impl Gateway {
     ) -> Result<Vec<Choice>> {
         let seed = request.seed.unwrap_or_else(|| fastrand::u64(..));
         let room = |context: u32| context.saturating_sub(ids.len() as u32).max(1);
-        let by_default = || Some(self.model.max_tokens?.min(self.context().map_or(1, room)));
+        let context = || self.cluster.status().borrow().coordinator.admits;
+        let by_default = || Some(self.model.max_tokens?.min(room(context()?)));
         let max_tokens = request.job.max_tokens.or_else(by_default);
         let submit = async |choice: u32| {
             let mut job = Job { prompt: ids.clone(), max_tokens, ..request.job.clone() };
@@ -134,7 +135,7 @@ impl Gateway {
         };
         let mut choices = vec![submit(0).await?];
         if request.n > 1 {
-            choices[0].prefilled().await;
+            choices[0].prefilled().await?;
             choices.extend(try_join_all((1..request.n).map(&submit)).await?);
         }
         Ok(choices)

@@ -24,10 +24,10 @@ pub struct Choice {
 
 impl Choice {
     /// Waits until a worker has been through the prompt, which is then in its prefix cache.
-    pub async fn prefilled(&mut self) {
+    pub async fn prefilled(&mut self) -> Result<()> {
         std::future::poll_fn(|context| {
             self.catch_up(context);
-            if self.transcript.is_past_prompt() { Poll::Ready(()) } else { Poll::Pending }
+            self.transcript.prefilled().map_or(Poll::Pending, Poll::Ready)
         })
         .await
     }

@@ -15,7 +15,9 @@ use crate::text::Tokenizer;
 use crate::turn::{END_THINK, THINK, Thinking};
 pub use tools::{ToolChoice, Tools};
 
-pub const MAX_GRAMMAR_BYTES: usize = 512 << 10;
+const MAX_GRAMMAR_BYTES: usize = 512 << 10;
+/// For regexes and for grammars as clients write them, which are the slowest to compile.
+const MAX_PATTERN_BYTES: usize = 32 << 10;
 /// Any text.
 const ANY: &str = "(?s:.*)";
 
@@ -69,11 +71,13 @@ pub fn draft(
         Thinking::Begun => format!(r"{} /\n\n?/?", lark.up_to(None, END_THINK)),
     };
     let lark = format!("{}start: {thought} ({answer})\n", lark.rules);
-    if lark.len() > MAX_GRAMMAR_BYTES {
-        let cause = format!("is larger than the limit of {} KiB", MAX_GRAMMAR_BYTES >> 10);
-        return Err(Error::invalid(field, cause));
-    }
+    within(lark.len(), MAX_GRAMMAR_BYTES).map_err(|cause| Error::invalid(field, cause))?;
     Ok(Some(Draft { field, lark }))
+}
+
+fn within(bytes: usize, limit: usize) -> Result<(), String> {
+    let cause = || format!("is larger than the limit of {} KiB", limit >> 10);
+    if bytes <= limit { Ok(()) } else { Err(cause()) }
 }
 
 /// Rules in the making. Each method gives an expression to use in another.
@@ -110,14 +114,20 @@ impl Lark<'_> {
     }
 
     fn shape(&mut self, shape: Shape) -> Result<String, String> {
+        if let Shape::Regex(text) | Shape::Grammar(text) = &shape {
+            within(text.len(), MAX_PATTERN_BYTES)?;
+        }
         let body = match shape {
             Shape::Schema(json) => schema::lark(json, true)?,
+            Shape::Regex(regex) if regex.is_empty() => literal(""),
             // As in JSON schemas, `\d` and `\w` are ASCII.
-            Shape::Regex(regex) => format!("/(?:{})/", regex_to_lark(&regex, "dw")),
+            Shape::Regex(regex) => format!("/{}/", regex_to_lark(&regex, "dw")),
             Shape::Grammar(grammar) => format!("%lark {{ {}\n}}", gbnf::lark(grammar)?),
             Shape::OneOf(texts) if texts.is_empty() => return Err("must not be empty".into()),
             Shape::OneOf(texts) => {
-                texts.iter().map(|text| literal(text)).collect::<Vec<_>>().join(" | ")
+                // As one terminal, since a rule can have only a few thousand alternatives.
+                let texts: Vec<_> = texts.iter().map(|text| literal(text)).collect();
+                format!("CHOICE\nCHOICE: {}", texts.join(" | "))
             }
         };
         Ok(self.rule("", &body))

@@ -67,10 +67,11 @@ impl<'a> Tools<'a> {
 
     /// What to look for in the turn. Beside text that is `constrained`, a call needs its marker.
     pub fn offer(&self, single: bool, constrained: bool) -> Offer {
-        let bare = self.functions.iter().filter(|_| self.format.bare && !constrained);
         let named = matches!(self.choice, ToolChoice::Named(_));
-        let bare = bare.map(|function| function.name.into()).collect();
-        Offer { format: self.format, bare, single: named || single, named }
+        let entry = |tool: &Function| (tool.name.into(), tool.parameters["properties"].clone());
+        let tools = Map::from_iter(self.functions.iter().map(entry)).into();
+        let (format, bare) = (self.format, self.format.bare && !constrained);
+        Offer { format, tools, bare, single: named || single, named }
     }
 
     /// A run of calls.

@@ -64,8 +64,6 @@ pub struct Valid {
     /// What the job of every choice has, which is all but its prompt and its seed.
     pub job: Job,
     pub seed: Option<u64>,
-    /// The field that the job's grammar came from.
-    pub grammar_field: &'static str,
     pub style: Arc<Style>,
 }
 
@@ -126,8 +124,16 @@ impl Request {
             span: tracing::Span::current(),
         };
         let Self { n, seed, stop: stops, include_stop, skip_special_tokens, echo, .. } = self;
-        let style = Style { stops, include_stop, skip_special_tokens, echo, thinking, offer };
-        Ok(Valid { prompts, n: n.unwrap_or(1), job, seed, grammar_field, style: style.into() })
+        let style = Style {
+            stops,
+            include_stop,
+            skip_special_tokens,
+            echo,
+            thinking,
+            offer,
+            grammar_field,
+        };
+        Ok(Valid { prompts, n: n.unwrap_or(1), job, seed, style: style.into() })
     }
 
     /// The checks that need no model.

@@ -75,6 +75,11 @@ async fn a_choice_that_fails_or_is_refused_ends_the_reply_and_frees_the_others()
     assert_eq!(call.whole().await.0, 500);
     worker.expect_cancel(&first).await;
 
+    let call = Call::post(&rig, json!({ "prompt": "a", "n": 2, "stream": true })).await;
+    let first = worker.accept().await;
+    worker.fail(&first);
+    assert_eq!(call.whole().await.0, 500);
+
     let call = Call::post(&rig, json!({ "prompt": ["a", "b".repeat(64)], "stream": true })).await;
     assert_eq!(call.whole().await.0, 400);
     let first = worker.accept().await;

@@ -58,7 +58,7 @@ fn each_kind_of_constraint_allows_its_texts_and_no_others() {
         &["٣/", "1"],
     );
     check(json!({ "guided_regex": "" }), &[""], &["a"]);
-    check(json!({ "guided_choice": ["a\"", "a\"\n", "é"] }), &["a\"", "a\"\n", "é"], &["a"]);
+    check(json!({ "guided_choice": ["a\"", "a\"\n", ""] }), &["a\"", "a\"\n", ""], &["a"]);
     let lark = "start: \"(\" start? \")\" // nested";
     check(json!({ "structured_outputs": { "grammar": lark } }), &["(())"], &["(()"]);
     let gbnf = r#"# A list.

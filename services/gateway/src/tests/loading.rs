@@ -67,6 +67,8 @@ fn a_damaged_or_missing_file_is_named() {
         ("tokenizer_config.json", json!({ "chat_template": "{% if" })),
         ("chat_template.jinja", json!("{% endfor %}")),
         ("generation_config.json", json!({ "top_p": 7 })),
+        ("generation_config.json", json!({ "eos_token_id": ["2"] })),
+        ("generation_config.json", json!({ "do_sample": "false" })),
     ] {
         let mut files = files();
         files[name] = content;

@@ -87,6 +87,18 @@ fn among_named_templates_tools_choose_their_own() {
 }
 
 #[test]
+fn a_block_that_marks_text_for_training_is_printed_as_it_is() {
+    let files = with_file("a {%- generation -%} b{% endgeneration %}c");
+    assert_eq!(render(&files, &chat(json!({})).to_string()).unwrap(), "abc");
+}
+
+#[test]
+fn absent_tools_are_not_iterable() {
+    let files = with_file("{{ tools is iterable }} {{ messages is iterable }}");
+    assert_eq!(render(&files, &chat(json!({})).to_string()).unwrap(), "False True");
+}
+
+#[test]
 fn a_template_can_print_the_date() {
     let files = with_file("{{ strftime_now('%Y %B') }}");
     let printed = render(&files, r#"{"messages": [{"role": "user", "content": ""}]}"#).unwrap();

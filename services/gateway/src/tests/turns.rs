@@ -1,5 +1,7 @@
 //! Reasoning and calls to tools, read out of a model's text.
 
+use serde_json::{Map, json};
+
 use crate::turn::{Format, Offer, Reader, Said, Thinking};
 
 pub const QWEN: &str = "<tool_call>";
@@ -32,8 +34,13 @@ fn samples() -> [(&'static str, String); 7] {
 
 fn reader(template: &str, thinking: Thinking, single: bool) -> Reader {
     let format = Format::of(template);
-    let bare = ["f", "g"].into_iter().filter(|_| format.bare).map(String::from).collect();
-    Reader::new(thinking, Some(Offer { format, bare, single, named: false }))
+    let text = json!({ "anyOf": [{ "type": "string" }, { "type": "null" }] });
+    let tools = Map::from_iter([
+        ("f".into(), json!({ "id": text, "note": text })),
+        ("g".into(), json!({})),
+    ]);
+    let offer = Offer { format, tools: tools.into(), bare: format.bare, single, named: false };
+    Reader::new(thinking, Some(offer))
 }
 
 fn read(mut reader: Reader, text: &str) -> Said {
@@ -65,6 +72,25 @@ fn a_turn_that_may_have_one_call_is_over_with_it() {
         reader.push(&text, &mut said);
         assert_eq!((calls(&said), reader.is_complete()), (vec![("f", TRICKY)], true));
     }
+}
+
+#[test]
+fn arguments_written_as_tags_become_json_of_the_types_that_the_tool_takes() {
+    let arguments = [
+        ("id", "7"),
+        ("note", "None"),
+        ("count", "7"),
+        ("all", "True"),
+        ("code", "a\n</function>\n"),
+    ];
+    let tags =
+        arguments.map(|(key, text)| format!("<parameter={key}>\n{text}\n</parameter>\n")).concat();
+    let call =
+        |name, tags| format!("<tool_call>\n<function={name}>\n{tags}</function>\n</tool_call>\n");
+    let said =
+        read(reader("<function=", Thinking::No, false), &(call("f", &*tags) + &call("g", "")));
+    let json = r#"{"id": "7", "note": null, "count": 7, "all": true, "code": "a\n</function>\n"}"#;
+    assert_eq!((calls(&said), &*said.text), (vec![("f", json), ("g", "{}")], ""));
 }
 
 #[test]

@@ -48,6 +48,9 @@ impl Template {
         environment
             .set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_filter("tojson", tojson);
+        // Unlike Python, minijinja iterates over none.
+        let iterable = |value: minijinja::Value| !value.is_none() && value.try_iter().is_ok();
+        environment.add_test("iterable", iterable);
         environment.add_function("raise_exception", raise_exception);
         environment.add_function("strftime_now", strftime_now);
         for name in settings.as_object().into_iter().flat_map(|settings| settings.keys()) {
@@ -57,9 +60,7 @@ impl Template {
             }
         }
         for (name, source) in [(DEFAULT, default), (TOOL_USE, tool_use)] {
-            // Python's Jinja reads every kind of line ending as a line feed.
-            environment
-                .add_template_owned(name, source.replace("\r\n", "\n").replace('\r', "\n"))?;
+            environment.add_template_owned(name, as_transformers_reads(source))?;
         }
         let thinks = default.contains(THINK) || default.contains(END_THINK);
         Ok(Some(Self { environment, calls: Format::of(tool_use), thinks }))
@@ -102,6 +103,18 @@ impl Template {
         let name = if offered { TOOL_USE } else { DEFAULT };
         self.environment.get_template(name)?.render(Serde(variables))
     }
+}
+
+/// Python's Jinja takes every kind of line ending for a line feed, and transformers adds a
+/// `generation` block, which marks text for training and changes none.
+fn as_transformers_reads(source: &str) -> String {
+    let mut source = source.replace("\r\n", "\n").replace('\r', "\n");
+    for start in ["{% ", "{%- "] {
+        for (tag, plain) in [("generation ", "if true "), ("endgeneration ", "endif ")] {
+            source = source.replace(&[start, tag].concat(), &[start, plain].concat());
+        }
+    }
+    source
 }
 
 fn cut_at_bookmark(prompt: &str) -> Result<String> {

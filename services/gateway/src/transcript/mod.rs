@@ -28,6 +28,8 @@ pub struct Style {
     pub echo: bool,
     pub thinking: Thinking,
     pub offer: Option<Offer>,
+    /// The field that any grammar came from.
+    pub grammar_field: &'static str,
 }
 
 /// One choice in the making.
@@ -83,9 +85,9 @@ impl Transcript {
         self.ended
     }
 
-    /// Whether a worker has been through the prompt, or never will.
-    pub fn is_past_prompt(&self) -> bool {
-        self.ended || self.usage.completion > 0
+    /// Set once a worker has been through the prompt, or the job has failed.
+    pub fn prefilled(&self) -> Option<Result<()>> {
+        (self.ended || self.usage.completion > 0).then(|| self.failure.clone().map_or(Ok(()), Err))
     }
 
     pub fn apply(&mut self, event: Event) {
@@ -95,7 +97,10 @@ impl Transcript {
             Event::Token(picked) => self.token(picked),
             Event::End(Ok(coordinator::Finish::Stop)) => self.end(Finish::Stop),
             Event::End(Ok(coordinator::Finish::Length)) => self.end(Finish::Length),
-            Event::End(Err(failure)) => (self.failure, self.ended) = (Some(failure.into()), true),
+            Event::End(Err(failure)) => {
+                self.failure = Some(Error::failed(failure, self.style.grammar_field));
+                self.ended = true;
+            }
         }
     }
 

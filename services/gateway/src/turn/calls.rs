@@ -4,15 +4,20 @@
 use std::mem::take;
 use std::sync::Arc;
 
+use serde_json::{Map, Value};
+
 use super::object::{End, Object};
+use super::tags::{FUNCTION, Tags};
 use super::{Body, Call, Format, Said, Watch};
 
 /// The calls that a turn may make.
 #[derive(Clone, Debug)]
 pub struct Offer {
     pub format: &'static Format,
-    /// The tools that may be called with no marker, which tells such a call from other JSON.
-    pub bare: Arc<[String]>,
+    /// From each tool's name to the `properties` of its schema.
+    pub tools: Arc<Map<String, Value>>,
+    /// Whether a call may come with no marker. Its name then tells it from other JSON.
+    pub bare: bool,
     /// Whether the turn ends with its first call.
     pub single: bool,
     /// Whether the request named the tool.
@@ -40,6 +45,9 @@ enum Place {
     /// In a call that is yet to be announced.
     Unnamed(Object),
     Call(Object),
+    /// In the name of a call that is written as tags.
+    TagName(String),
+    Tags(Tags),
 }
 
 impl Calls {
@@ -49,7 +57,9 @@ impl Calls {
     }
 
     pub fn is_complete(&self) -> bool {
-        self.offer.single && self.count > 0 && !matches!(self.place, Place::Call(_))
+        self.offer.single
+            && self.count > 0
+            && !matches!(self.place, Place::Call(_) | Place::Tags(_))
     }
 
     pub fn push(&mut self, letter: char, said: &mut Said) {
@@ -63,15 +73,29 @@ impl Calls {
                 let name = head.trim_start().split(['\n', '<']).next().unwrap_or_default();
                 self.unnamed(Object::named(name.trim_end().into()), letter, said);
             }
-            Place::Name(mut head) => {
-                head.push(letter);
+            Place::Name(head) => {
                 self.held.push(letter);
-                self.place = Place::Name(head);
+                self.place = Place::Name(head + letter.encode_utf8(&mut [0; 4]));
             }
             Place::Unnamed(object) => self.unnamed(object, letter, said),
             Place::Call(mut object) => {
                 let end = object.push(letter);
                 self.pass_on(object, end, letter, said);
+            }
+            Place::TagName(name) if letter == '>' && !name.is_empty() => {
+                let properties = self.offer.tools.get(&name).cloned().unwrap_or_default();
+                self.place = Place::Tags(Tags::new(properties));
+                self.announce(name, said);
+            }
+            Place::TagName(name) => {
+                self.held.push(letter);
+                self.place = Place::TagName(name + letter.encode_utf8(&mut [0; 4]));
+            }
+            Place::Tags(mut tags) => {
+                let mut arguments = String::new();
+                let closed = tags.push(letter, &mut arguments);
+                self.place = if closed { Place::Between } else { Place::Tags(tags) };
+                self.extend(arguments, said);
             }
         }
     }
@@ -92,7 +116,7 @@ impl Calls {
             if letter.is_whitespace() {
                 return self.held.push(letter);
             }
-            if letter == '{' && !self.begun && !self.offer.bare.is_empty() {
+            if letter == '{' && !self.begun && self.offer.bare {
                 return self.unnamed(Object::default(), letter, said);
             }
         }
@@ -124,6 +148,7 @@ impl Calls {
                 (self.place, self.watch) = (Place::Text, Watch::default());
                 self.give_back(said);
             }
+            Some(FUNCTION) => self.place = Place::TagName(String::new()),
             Some(word) if named && format.first.ends_with(&[word]) => {
                 self.place = Place::Name(String::new());
             }
@@ -137,23 +162,33 @@ impl Calls {
         let end = object.push(letter);
         match object.name.take() {
             None if end.is_none() => self.place = Place::Unnamed(object),
-            Some(name) if !name.is_empty() && (self.begun || self.offer.bare.contains(&name)) => {
-                let id = Some(format!("call_{:032x}", fastrand::u128(..)));
-                said.add(Call { index: self.count, id, name: Some(name), ..Call::default() });
-                (self.count, self.begun) = (self.count + 1, true);
-                self.held.clear();
+            Some(name)
+                if !name.is_empty() && (self.begun || self.offer.tools.contains_key(&name)) =>
+            {
+                self.announce(name, said);
                 self.pass_on(object, end, letter, said);
             }
             _ => self.give_back(said),
         }
     }
 
-    /// Sends what `letter` has added to the arguments of the call that was last announced.
-    fn pass_on(&mut self, mut object: Object, end: Option<End>, letter: char, said: &mut Said) {
-        if !object.arguments.is_empty() {
-            let arguments = take(&mut object.arguments);
+    fn announce(&mut self, name: String, said: &mut Said) {
+        let id = Some(format!("call_{:032x}", fastrand::u128(..)));
+        said.add(Call { index: self.count, id, name: Some(name), ..Call::default() });
+        (self.count, self.begun) = (self.count + 1, true);
+        self.held.clear();
+    }
+
+    /// Sends more of the arguments of the call that was last announced.
+    fn extend(&self, arguments: String, said: &mut Said) {
+        if !arguments.is_empty() {
             said.add(Call { index: self.count - 1, arguments, ..Call::default() });
         }
+    }
+
+    /// Sends what `letter` has added to `object`.
+    fn pass_on(&mut self, mut object: Object, end: Option<End>, letter: char, said: &mut Said) {
+        self.extend(take(&mut object.arguments), said);
         self.place = if end.is_some() { Place::Between } else { Place::Call(object) };
         if end == Some(End::Broken) {
             self.push(letter, said);

@@ -1,6 +1,8 @@
 //! How each family of models writes calls to tools. One row serves both to read a model's calls and
 //! to make the grammar that forces them.
 
+use super::tags::FUNCTION;
+
 /// A run of calls is `first`, then bodies with `between` between them, then `last`. Each of these
 /// is a list of words: markers, punctuation or white space.
 #[derive(Debug)]
@@ -16,6 +18,8 @@ pub struct Format {
     alias: Option<&'static str>,
     /// Whether a turn may start with a body and no marker.
     pub bare: bool,
+    /// Whether the model, left to itself, writes tags in place of a body.
+    tagged: bool,
 }
 
 /// How one call is written.
@@ -35,7 +39,10 @@ const QWEN: Format = Format {
     body: Body::Object("arguments"),
     alias: None,
     bare: false,
+    tagged: false,
 };
+
+const QWEN_CODER: Format = Format { signs: &[FUNCTION], tagged: true, ..QWEN };
 
 const GRANITE_3: Format = Format {
     signs: &["<|tool_call|>"],
@@ -52,8 +59,8 @@ const LLAMA_3: Format = Format {
     between: &[";", " "],
     last: &[],
     body: Body::Object("parameters"),
-    alias: None,
     bare: true,
+    ..QWEN
 };
 
 const CALLS: [&str; 2] = ["<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"];
@@ -81,7 +88,8 @@ const DEEPSEEK_V3_1: Format = Format {
 impl Format {
     /// The format that a chat template is written for. Qwen's is also the commonest elsewhere.
     pub fn of(template: &str) -> &'static Self {
-        let mut known = [&DEEPSEEK_V3, &DEEPSEEK_V3_1, &GRANITE_3, &LLAMA_3].into_iter();
+        let mut known =
+            [&DEEPSEEK_V3, &DEEPSEEK_V3_1, &GRANITE_3, &LLAMA_3, &QWEN_CODER].into_iter();
         known.find(|known| known.signs.iter().all(|sign| template.contains(sign))).unwrap_or(&QWEN)
     }
 
@@ -93,6 +101,11 @@ impl Format {
     pub fn words(&self) -> impl Iterator<Item = &'static str> + Clone + use<> {
         let within = if let Body::Named(words) = self.body { words } else { &[] };
         let lists = [self.first, self.between, self.last, within];
-        lists.into_iter().flatten().copied().chain(self.alias)
+        lists
+            .into_iter()
+            .flatten()
+            .copied()
+            .chain(self.alias)
+            .chain(self.tagged.then_some(FUNCTION))
     }
 }

@@ -5,6 +5,7 @@
 mod calls;
 mod formats;
 mod object;
+mod tags;
 mod watch;
 
 use std::mem::take;

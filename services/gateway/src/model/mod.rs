@@ -1,34 +1,19 @@
 //! What the gateway knows of the served model: its name, its text and its publisher's defaults.
 
+mod defaults;
+
 use std::io::ErrorKind;
-use std::num::NonZero;
 use std::path::Path;
 use std::sync::LazyLock;
 
 use baton_grammar::Grammars;
 use baton_model::{Config, read_json};
-use serde::Deserialize;
 use serde_json::Value;
 
 use crate::error::{Error, Result, StartError};
-use crate::request::{Draw, is_neutral};
+use crate::request::Draw;
 use crate::text::{Template, Tokenizer, special_token};
-
-/// Keys of `generation_config.json` that Baton cannot apply, each with the JSON of the value that
-/// does nothing. Any other value would change every answer, so it is refused, as in a request.
-const UNAPPLIED: &[(&str, &str)] = &[
-    ("bad_words_ids", "[]"),
-    ("begin_suppress_tokens", "[]"),
-    ("epsilon_cutoff", "0"),
-    ("eta_cutoff", "0"),
-    ("min_length", "0"),
-    ("min_new_tokens", "0"),
-    ("no_repeat_ngram_size", "0"),
-    ("num_beams", "1"),
-    ("sequence_bias", "[]"),
-    ("suppress_tokens", "[]"),
-    ("typical_p", "1"),
-];
+use defaults::Defaults;
 
 type Lazy<T> = LazyLock<T, Box<dyn FnOnce() -> T + Send>>;
 
@@ -60,11 +45,7 @@ impl Model {
         let settings = optional_json(&folder.join("tokenizer_config.json"))?;
         let template = template(folder, &settings)?;
 
-        let (generation, defaults, max_tokens) = defaults(folder)?;
-        let mut eos = listed_eos(&generation);
-        if eos.is_empty() {
-            eos = listed_eos(&optional_json(&folder.join("config.json"))?);
-        }
+        let Defaults { draw: defaults, max_tokens, mut eos } = Defaults::read(folder)?;
         eos.extend(special_token(&settings, "eos_token").and_then(|token| tokenizer.id(token)));
         eos.retain(|&id| id < vocab);
         eos.sort_unstable();
@@ -83,7 +64,7 @@ impl Model {
 
     /// Refuses generation defaults that [`Self::load`] would, and needs no other file.
     pub fn check_defaults(folder: &Path) -> Result<(), StartError> {
-        defaults(folder).map(drop)
+        Defaults::read(folder).map(drop)
     }
 
     /// Accepts this model's name, or none.
@@ -108,7 +89,16 @@ impl Model {
     /// Compiles a grammar as a worker will. Blocks.
     pub(crate) fn check_grammar(&self, field: &str, lark: &str) -> Result<()> {
         let grammars = self.grammars.as_ref().map_err(|cause| Error::invalid(field, cause))?;
-        grammars.check(lark).map_err(|cause| Error::invalid(field, cause))
+        grammars.check(lark).map_err(|cause| {
+            // What follows quotes Lark that the client did not write.
+            let quoted = |line: &&str| {
+                line.trim_start()
+                    .split_once(" | ")
+                    .is_some_and(|(number, _)| number.parse::<u32>().is_ok())
+            };
+            let lines: Vec<_> = cause.lines().take_while(|line| !quoted(line)).collect();
+            Error::invalid(field, lines.join("\n"))
+        })
     }
 
     pub(crate) fn template(&self) -> Result<&Template> {
@@ -123,37 +113,6 @@ impl Model {
     }
 }
 
-/// `generation_config.json`, with the settings and the length that it gives.
-fn defaults(folder: &Path) -> Result<(Value, Draw, Option<u32>), StartError> {
-    let path = folder.join("generation_config.json");
-    let generation = optional_json(&path)?;
-    let draw = draw(&generation).map_err(|error| StartError::file(&path, error))?;
-    let length = Option::<NonZero<u32>>::deserialize(&generation["max_new_tokens"])
-        .map_err(|error| StartError::file(&path, format!("max_new_tokens: {error}")))?;
-    Ok((generation, draw, length.map(NonZero::get)))
-}
-
-/// The publisher's settings, or why they cannot be honoured.
-fn draw(generation: &Value) -> Result<Draw, Box<dyn std::error::Error>> {
-    for (key, neutral) in UNAPPLIED {
-        let value = &generation[key];
-        if !is_neutral(value, neutral) {
-            return Err(format!(
-                "`{key}` is {value}, but only {neutral} is supported; to do without it, serve a \
-                 copy of the model with the key removed"
-            )
-            .into());
-        }
-    }
-    let draw: Option<Draw> = serde_path_to_error::deserialize(generation)?;
-    let mut draw = draw.unwrap_or_default();
-    if generation["do_sample"] == false {
-        draw.temperature = Some(0.0);
-    }
-    draw.over(Draw::default())?;
-    Ok(draw)
-}
-
 /// Without the byte order mark that an editor may have added.
 fn read_text(path: &Path) -> std::io::Result<String> {
     Ok(std::fs::read_to_string(path)?.trim_start_matches('\u{feff}').into())
@@ -162,13 +121,6 @@ fn read_text(path: &Path) -> std::io::Result<String> {
 /// Null if there is no such file.
 fn optional_json(path: &Path) -> Result<Value, StartError> {
     Ok(if path.exists() { read_json(path)? } else { Value::Null })
-}
-
-/// `eos_token_id` is one id or a list.
-fn listed_eos(config: &Value) -> Vec<u32> {
-    let listed = &config["eos_token_id"];
-    let ids = listed.as_array().map_or(std::slice::from_ref(listed), Vec::as_slice);
-    ids.iter().filter_map(|id| id.as_u64()?.try_into().ok()).collect()
 }
 
 fn template(folder: &Path, settings: &Value) -> Result<Option<Template>, StartError> {
