@@ -40,6 +40,13 @@ fn a_missing_file_ends_up_with_its_name() {
 }
 
 #[test]
+fn a_missing_chat_template_is_reported_at_start() {
+    let folder = Folder::of(Seeded::Llama);
+    std::fs::remove_file(format!("{}/tokenizer_config.json", folder.path())).unwrap();
+    Cluster::start(&mut baton(&["coordinator", folder.path()])).process.logged("no chat template");
+}
+
+#[test]
 fn a_port_in_use_is_named_before_anything_is_fetched() {
     let hub = Hub::serve(Folder::of(Seeded::Llama));
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
@@ -97,6 +104,9 @@ fn impossible_requests_are_refused_and_their_neighbours_are_unharmed() {
         (greedy(3, 200, 57), invalid, "256"),
         (json!({ "prompt": [5, seeded::VOCAB] }), invalid, &outside),
         (json!({ "stop_token_ids": [seeded::VOCAB] }), invalid, &outside),
+        (json!({ "logit_bias": { &outside: 1 } }), invalid, &outside),
+        (json!({ "structured_outputs": { "regex": "(" } }), invalid, "regex"),
+        (json!({ "n": 129 }), invalid, "128"),
         (json!({ "prompt": [] }), invalid, "empty"),
         (json!({ "temperature": -1 }), invalid, "temperature"),
         (json!({ "model": "another" }), absent, "another"),

@@ -4,9 +4,11 @@ use std::io::Write;
 use std::net::TcpStream;
 use std::time::Duration;
 
+use baton_proto::v1::inference_client::InferenceClient;
 use baton_tests::{Cluster, Folder, Seeded, Via, eventually, generate_request, seeded, with};
 use serde_json::{Value, json};
 use tonic::Code;
+use tonic::transport::Endpoint;
 use tonic_reflection::pb::v1::ServerReflectionRequest;
 use tonic_reflection::pb::v1::server_reflection_client::ServerReflectionClient;
 use tonic_reflection::pb::v1::server_reflection_request::MessageRequest;
@@ -16,11 +18,13 @@ use crate::greedy;
 
 const CONTEXT: usize = 1 << 19;
 
+fn roomy() -> Folder {
+    Folder::changed(Seeded::Llama, |draft| draft.config["max_position_embeddings"] = CONTEXT.into())
+}
+
 /// A cluster of one row, and a request that would hold the row for hours.
 fn endless() -> (Folder, Cluster, Value) {
-    let folder = Folder::changed(Seeded::Llama, |draft| {
-        draft.config["max_position_embeddings"] = CONTEXT.into();
-    });
+    let folder = roomy();
     let cluster =
         Cluster::up(folder.path(), &["--max-sequences=1", &format!("--max-context={CONTEXT}")]);
     (folder, cluster, greedy(1, 8, CONTEXT - 8))
@@ -83,6 +87,34 @@ fn an_http_client_that_hangs_up_frees_its_place() {
         drop(connection);
         serves_the_next(&cluster);
     }
+}
+
+#[test]
+fn requests_that_may_each_fill_the_cache_still_run_together() {
+    let folder = roomy();
+    let sizes = ["--max-context", "--cache-tokens"].map(|option| format!("{option}={CONTEXT}"));
+    let cluster = Cluster::up(folder.path(), &["--max-sequences=2", &sizes[0], &sizes[1]]);
+    let request = json!({ "prompt": [5, 6], "ignore_eos": true });
+    let mut replies = [(); 2].map(|()| cluster.begin(&request));
+    assert!(replies.iter_mut().all(|reply| cluster.next(reply).is_some()));
+    wait_until_running(&cluster);
+}
+
+#[test]
+fn a_reader_that_stalls_delays_nobody_and_later_gets_all_of_its_reply() {
+    let folder = Folder::of(Seeded::Llama);
+    let cluster = Cluster::up(folder.path(), &["--max-sequences=1"]);
+    let request = with(&greedy(1, 8, 300), json!({ "logprobs": 20 }));
+    let mut stalled = cluster.runtime.block_on(async {
+        // Its window is full after the first few tokens.
+        let endpoint = Endpoint::from_shared(format!("http://{}", cluster.grpc)).unwrap();
+        let channel = endpoint.initial_stream_window_size(1024).connect().await.unwrap();
+        InferenceClient::new(channel).generate(generate_request(&request)).await.unwrap()
+    });
+    let next = cluster.ask(Via::Grpc, &request);
+    cluster.returns_to_baseline();
+    let late = std::iter::from_fn(|| cluster.next(stalled.get_mut()));
+    assert_eq!(late.flat_map(|delta| delta.token_ids).collect::<Vec<_>>(), next.ids);
 }
 
 #[test]

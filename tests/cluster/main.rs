@@ -11,6 +11,7 @@ mod clients;
 mod download;
 mod drains;
 mod faults;
+mod features;
 mod golden;
 mod gpu;
 mod gpu_groups;
