@@ -15,11 +15,12 @@ RUN cargo build --release --locked --package baton
 FROM python:3.11-slim-bookworm AS cuda
 RUN pip install --no-cache-dir --target /cuda nvidia-cuda-nvrtc==13.0.88 nvidia-nccl-cu13==2.28.9
 
+# With the verbs libraries NCCL can use InfiniBand and RoCE.
 FROM debian:bookworm-slim
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends ca-certificates \
+    && apt-get install --yes --no-install-recommends ca-certificates ibverbs-providers libibverbs1 \
     && rm -rf /var/lib/apt/lists/* \
-    && useradd --create-home --uid 10001 baton \
+    && useradd --create-home --uid 10001 --user-group baton \
     && install --directory --owner baton /home/baton/.cache
 COPY --from=cuda /cuda/nvidia/cu13/lib/libnvrtc.so.13 /cuda/nvidia/cu13/lib/libnvrtc-builtins.so.13.0 /usr/local/lib/
 COPY --from=cuda /cuda/nvidia/nccl/lib/libnccl.so.2 /usr/local/lib/

@@ -26,6 +26,7 @@ mod lifecycle;
 mod logs;
 mod metrics;
 mod partitions;
+mod pauses;
 mod plan;
 mod ports;
 mod probes;

@@ -128,12 +128,15 @@ impl Session {
 async fn beat(reports: &mpsc::Sender<report::Kind>, door: &Door) -> Infallible {
     let mut ticks = interval(HEARTBEAT);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let mut stalls = door.stalls.subscribe();
     loop {
-        ticks.tick().await;
-        if let Some(reason) = door.take_stall() {
-            drop(reports.send(report::Kind::Stalled(reason)).await);
+        tokio::select! {
+            Ok(()) = stalls.changed() => {
+                let reason = stalls.borrow_and_update().clone();
+                drop(reports.send(report::Kind::Stalled(reason)).await);
+            }
+            // If there is no room, other reports are on their way.
+            _ = ticks.tick() => drop(reports.try_send(report::Kind::Heartbeat(Nothing {}))),
         }
-        // If there is no room, other reports are on their way.
-        let _ = reports.try_send(report::Kind::Heartbeat(Nothing {}));
     }
 }

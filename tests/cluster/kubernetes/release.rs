@@ -41,10 +41,8 @@ impl Release {
         }
         let file = format!("{CHART}/layouts/{layout}.yaml");
         // As it ships, which asks for GPUs.
-        succeeded(
-            server.run("helm", &["install", "baton", CHART, "-f", &file, "--dry-run=server"]),
-        );
-        succeeded(server.run("helm", &["install", "baton", CHART, "-f", &file, "--set", &values]));
+        succeeded(server.helm(&["install", "baton", CHART, "-f", &file, "--dry-run=server"]));
+        succeeded(server.helm(&["install", "baton", CHART, "-f", &file, "--set", &values]));
         make_pods_of_sets(&server);
         let requests = requests(&mut fastrand::Rng::with_seed(1));
         let expected = alone(&folder, &requests).into_iter().map(|reply| reply.ids);
@@ -56,7 +54,7 @@ impl Release {
     }
 
     pub fn try_upgrade(&self, values: &str) -> Ended {
-        self.server.run("helm", &["upgrade", "baton", CHART, "--reuse-values", "--set", values])
+        self.server.helm(&["upgrade", "baton", CHART, "--reuse-values", "--set", values])
     }
 
     /// Changes values, and waits until the last old pod has gone.

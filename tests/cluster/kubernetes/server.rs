@@ -143,9 +143,9 @@ impl Server {
         self.get(api, kind)["items"].as_array().unwrap().clone()
     }
 
-    /// Runs `helm` or `kubectl`, as the administrator.
-    pub fn run(&self, program: &str, arguments: &[&str]) -> Ended {
-        let mut command = Command::new(program);
+    /// Runs `helm` as the administrator.
+    pub fn helm(&self, arguments: &[&str]) -> Ended {
+        let mut command = Command::new("helm");
         command.env("KUBECONFIG", &self.config).env("HOME", self.config.parent().unwrap());
         Process::run(command.args(arguments), "")
     }

@@ -39,6 +39,8 @@ type Current = Option<Arc<Mesh>>;
 pub struct Door {
     pub address: SocketAddr,
     pub key: Key,
+    /// Changes to the reason whenever an epoch stalls.
+    pub stalls: watch::Sender<String>,
     current: watch::Sender<Current>,
     accepting: AbortHandle,
 }
@@ -68,7 +70,7 @@ impl Door {
         let (transfers, callers) = mpsc::channel(CALLERS);
         let porter = Porter { key, incarnation, current: current.subscribe(), transfers };
         let accepting = tokio::spawn(accept(listener, porter)).abort_handle();
-        Ok((Self { address, key, current, accepting }, callers))
+        Ok((Self { address, key, stalls: watch::Sender::default(), current, accepting }, callers))
     }
 
     /// The mesh of the latest epoch, whenever it is looked at.
@@ -79,7 +81,13 @@ impl Door {
     /// Ends the last epoch, and starts to form the mesh of another.
     pub fn begin(&self, epoch: u64, rank: u32, addresses: &[String], patience: Duration) {
         self.end("a new epoch began");
-        let mesh = Arc::new(Mesh::new(epoch, rank as usize, addresses.len(), patience));
+        let mesh = Arc::new(Mesh::new(
+            epoch,
+            rank as usize,
+            addresses.len(),
+            patience,
+            self.stalls.clone(),
+        ));
         self.current.send_replace(Some(mesh.clone()));
         let greeting = [&self.key[..], &epoch.to_be_bytes(), &rank.to_be_bytes()].concat();
         for (peer, address) in addresses.iter().take(rank as usize).cloned().enumerate() {
@@ -91,7 +99,7 @@ impl Door {
                     mesh.attach(peer, stream.into_std()?)
                 };
                 if let Err(error) = call.await {
-                    mesh.end(format!(
+                    mesh.stall(format!(
                         "cannot reach rank {peer} at {address} (its --advertise): {error}"
                     ));
                 }
@@ -112,11 +120,6 @@ impl Door {
             mesh.end("the coordinator is gone");
             mesh.state().forgotten = true;
         }
-    }
-
-    /// Once for each epoch that has stalled, the reason.
-    pub fn take_stall(&self) -> Option<String> {
-        self.current.borrow().as_ref()?.state().stall.take()
     }
 }
 

@@ -22,7 +22,7 @@ use std::time::Duration;
 use baton_model::{Error, Peers, Result};
 use bytes::Bytes;
 use socket2::{SockRef, TcpKeepalive};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 
 pub use door::{Door, Key, call_for_pages};
 
@@ -39,6 +39,7 @@ pub struct Mesh {
     pub rank: usize,
     /// The time within which a cut must be noticed.
     patience: Duration,
+    stalls: watch::Sender<String>,
     /// By rank. This rank's own stays empty.
     streams: Vec<OnceLock<TcpStream>>,
     state: Mutex<State>,
@@ -52,8 +53,6 @@ struct State {
     inboxes: Vec<VecDeque<Bytes>>,
     /// Why the epoch ended, once it has.
     ended: Option<String>,
-    /// The same, until it is taken, if the ranks are not likely to get on again soon.
-    stall: Option<String>,
     /// Whether its coordinator is gone, so that its number says nothing of the next.
     forgotten: bool,
     releases: Vec<Release>,
@@ -61,11 +60,17 @@ struct State {
 }
 
 impl Mesh {
-    fn new(epoch: u64, rank: usize, ranks: usize, patience: Duration) -> Self {
+    fn new(
+        epoch: u64,
+        rank: usize,
+        ranks: usize,
+        patience: Duration,
+        stalls: watch::Sender<String>,
+    ) -> Self {
         let state = State { inboxes: vec![VecDeque::new(); ranks], ..State::default() };
         let streams = (0..ranks).map(|_| OnceLock::new()).collect();
         let (state, changed, bell) = (Mutex::new(state), Condvar::new(), Notify::new());
-        Self { epoch, rank, patience, streams, state, changed, bell }
+        Self { epoch, rank, patience, stalls, streams, state, changed, bell }
     }
 
     pub fn ranks(&self) -> usize {
@@ -104,12 +109,14 @@ impl Mesh {
         reason
     }
 
-    /// Ends the epoch, so that the group's requests should move. False if it had ended.
+    /// Ends the epoch and has the group's requests moved, as the next is not likely to fare better.
+    /// False if it had ended.
     pub fn stall(&self, reason: String) -> bool {
         let mut state = self.state();
         let is_first = state.ended.is_none();
         if is_first {
-            (state.stall, state.ended) = (Some(reason.clone()), Some(reason.clone()));
+            state.ended = Some(reason.clone());
+            self.stalls.send_replace(reason.clone());
         }
         drop(state);
         self.end(reason);

@@ -8,6 +8,7 @@ mod handoff;
 mod mock;
 mod rig;
 mod rules;
+mod stalls;
 mod succession;
 
 use std::time::Duration;
