@@ -2,9 +2,9 @@
 //! in batches. They are cancelled when the call ends, and the standby then moves them itself.
 
 use std::collections::HashMap;
-use std::future::ready;
+use std::task::{Poll, ready};
 
-use baton_proto::v1::cluster::{Ending, Failed, Leader, News, Order, Output, Submit};
+use baton_proto::v1::cluster::{Ending, Failed, Leader, News, Order, Output, Submit, Transferred};
 use baton_proto::v1::cluster::{order, output::Kind};
 use baton_proto::{CLUSTER_PROTOCOL, HEARTBEAT};
 use futures::stream::{self, BoxStream, SelectAll, abortable};
@@ -13,13 +13,20 @@ use tokio::sync::mpsc;
 use tokio::time::{MissedTickBehavior, interval};
 use tonic::{Status, Streaming};
 
-use crate::{Event, Failure, Finish, Handle, Job};
+use crate::{Event, Failure, Finish, Handle, Job, Timing};
 
 /// The most events in one message.
 const BATCH: usize = 1024;
 
-/// A request's id, and events of it that must arrive together.
-type Told = (u64, Option<Event>, Event);
+struct Told {
+    request: u64,
+    /// A stop token waits for the end that follows it. A standby that heard only the token would go
+    /// on past it under the next leader.
+    stop: Option<Event>,
+    event: Event,
+    /// Zero but at the end.
+    timing: Timing,
+}
 
 /// Runs until the standby or this coordinator is gone.
 pub async fn run(
@@ -51,11 +58,13 @@ pub async fn run(
             },
             Some(first) = jobs.next() => {
                 let more = std::iter::from_fn(|| jobs.next().now_or_never()?);
-                for (id, earlier, event) in [first].into_iter().chain(more).take(BATCH) {
+                for told in [first].into_iter().chain(more).take(BATCH) {
+                    let Told { request, stop, event, timing } = told;
                     if let Event::End(_) = event {
-                        cancels.remove(&id);
+                        cancels.remove(&request);
+                        next.transferred.extend(transferred(request, timing));
                     }
-                    earlier.into_iter().chain([event]).try_for_each(|it| add(&mut next, id, it))?;
+                    stop.into_iter().chain([event]).try_for_each(|it| add(&mut next, request, it))?;
                 }
             }
             _ = ticks.tick() => next.leader = Some(describe(&cluster, &source)),
@@ -74,21 +83,37 @@ fn describe(cluster: &Handle, source: &str) -> Leader {
 }
 
 async fn start(submit: Submit, cluster: &Handle) -> BoxStream<'static, Told> {
-    let (id, stop_tokens) = (submit.id, submit.stop_tokens.clone());
+    let (request, stop_tokens) = (submit.id, submit.stop_tokens.clone());
+    let told = move |event| Told { request, stop: None, event, timing: Timing::default() };
     // The standby has checked the job against the workers, so they must have been lost since.
-    let Ok(events) = cluster.submit_forwarded(Job::from(submit)).await else {
-        return stream::iter([(id, None, Event::End(Err(Failure::WorkerLost)))]).boxed();
+    let Ok(mut events) = cluster.submit_forwarded(Job::from(submit)).await else {
+        return stream::iter([told(Event::End(Err(Failure::WorkerLost)))]).boxed();
     };
-    // A standby that heard a stop token and not the end would go on past it under the next leader.
-    let mut held = None;
-    let tell = move |event| match &event {
-        Event::Token(picked) if stop_tokens.contains(&picked.token) && held.is_none() => {
-            held = Some(event);
-            ready(None)
+    let mut stop = None;
+    let tell = stream::poll_fn(move |context| {
+        while let Some(event) = ready!(events.poll_next_unpin(context)) {
+            let timing = match &event {
+                Event::Token(it) if stop.is_none() && stop_tokens.contains(&it.token) => {
+                    stop = Some(event);
+                    continue;
+                }
+                Event::End(_) => events.timing(),
+                _ => Timing::default(),
+            };
+            return Poll::Ready(Some(Told { stop: stop.take(), timing, ..told(event) }));
         }
-        _ => ready(Some((id, held.take(), event))),
-    };
-    events.filter_map(tell).boxed()
+        Poll::Ready(None)
+    });
+    tell.boxed()
+}
+
+fn transferred(
+    request: u64,
+    Timing { transfer, retry, retries, .. }: Timing,
+) -> Option<Transferred> {
+    let [transfer_micros, retry_micros] = [transfer, retry].map(|time| time.as_micros() as u64);
+    let any = transfer_micros > 0 || retries > 0;
+    any.then_some(Transferred { request, transfer_micros, retry_micros, retries })
 }
 
 /// None if this coordinator has stopped.

@@ -14,6 +14,7 @@ mod job;
 mod service;
 mod standby;
 mod status;
+pub mod trace;
 
 use std::net::SocketAddr;
 use std::sync::Arc;

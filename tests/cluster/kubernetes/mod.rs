@@ -9,7 +9,7 @@ mod server;
 
 use std::time::{Duration, Instant};
 
-use baton_tests::{Certificate, Signal, Via, signal};
+use baton_tests::{Certificate, Collector, Signal, Via, agent, eventually, signal};
 use serde_json::Value;
 
 use crate::greedy;
@@ -26,10 +26,8 @@ fn one_gpu_fails_over_when_its_leader_dies_or_freezes_and_rolls_with_no_failed_r
     for fault in [Signal::KILL, Signal::STOP] {
         let (leader, term) =
             (release.leader().process.pid(), release.lease()["leaseTransitions"].take());
-        let is_standby =
-            |pod: &&pod::Pod| pod.ports.contains_key("http") && pod.process.pid() != leader;
-        let standby = release.node.pods.iter().find(is_standby);
-        let [first, second, third, timed] = [(); 4].map(|()| release.caller(standby));
+        let [first, second, third, timed] =
+            [(); 4].map(|()| release.caller(Some(release.standby())));
         // The standby's own streams go on.
         release.under_load_of(&[first, second, third], |release| {
             let began = Instant::now();
@@ -46,9 +44,7 @@ fn one_gpu_fails_over_when_its_leader_dies_or_freezes_and_rolls_with_no_failed_r
         assert_eq!(release.each("pid"), workers);
         for pod in release.node.pods.iter().filter(|pod| pod.ports.contains_key("http")) {
             let caller = release.caller(Some(pod));
-            baton_tests::eventually("it serves", || {
-                caller.tokens(Via::Grpc, &greedy(1, 8, 1)).ok()
-            });
+            eventually("it serves", || caller.tokens(Via::Grpc, &greedy(1, 8, 1)).ok());
             let gives_gauges = caller.send("GET", "/metrics").unwrap().1.contains("baton_workers");
             assert_eq!(gives_gauges, pod.name() == release.leader().name());
         }
@@ -66,8 +62,13 @@ fn one_gpu_fails_over_when_its_leader_dies_or_freezes_and_rolls_with_no_failed_r
 #[test]
 #[ignore = "needs Kubernetes' programs"]
 fn disaggregated_groups_scale_and_change_their_shape_over_tls_with_no_failed_request() {
-    let values = "coordinator.options.local-prefill-tokens=0";
-    let mut release = Release::install("disaggregated", values, Some(Certificate::default()));
+    let collector = Collector::start();
+    let values = format!(
+        "coordinator.options.local-prefill-tokens=0,\
+         coordinator.env[0].name=OTEL_EXPORTER_OTLP_ENDPOINT,coordinator.env[0].value={}",
+        collector.endpoint
+    );
+    let mut release = Release::install("disaggregated", &values, Some(Certificate::default()));
     release.under_load(|release| {
         release.upgrade("groups.prefill.replicas=2,groups.generation.replicas=2");
         assert_eq!(release.each("pid").len(), 6);
@@ -79,16 +80,43 @@ fn disaggregated_groups_scale_and_change_their_shape_over_tls_with_no_failed_req
     assert!(release.each("placed").into_iter().sum::<u64>() > 0);
     assert!(release.node.pods.iter().all(|pod| pod.restarts == 0));
 
-    // An API server that has stopped, for longer than a Lease lasts, stops nothing else.
-    let (lease, callers) = (release.lease(), [(); 2].map(|()| release.caller(None)));
+    // A standby's request is one trace, and is timed, across both coordinators.
+    let address = &release.standby().ports["http"];
+    let call =
+        agent(release.certificate.as_ref()).post(format!("https://{address}/v1/completions"));
+    let key = release.server.secret("baton", "api-key").unwrap();
+    let call = call.header("authorization", format!("Bearer {key}"));
+    let call = call.header("traceparent", format!("00-{}-{}-01", "07".repeat(16), "07".repeat(8)));
+    let reply: Value = call.send_json(greedy(99, 100, 8)).unwrap().into_body().read_json().unwrap();
+    assert!(reply["usage"]["timing"]["transfer_ms"].as_f64().unwrap() > 0.0, "{reply}");
+    let spans = eventually("its spans arrive", || {
+        let spans = collector.spans().into_iter().filter(|span| span.trace_id == [7; 16]);
+        Some(spans.collect::<Vec<_>>()).filter(|spans| spans.len() == 8)
+    });
+    let parent_of = |name| {
+        let own = spans.iter().find(|span| span.name == name).unwrap();
+        spans.iter().find(|span| span.span_id == own.parent_span_id).unwrap().name.as_str()
+    };
+    assert_eq!(["transfer", "leader", "forward"].map(parent_of), ["leader", "forward", "request"]);
+
+    outlasts_its_api_server(&release);
+}
+
+/// Even for longer than a Lease lasts, unless the leader also loses its standby.
+fn outlasts_its_api_server(release: &Release) {
+    let (leader, standby) = (release.leader(), release.standby());
+    let callers = [leader, standby].map(|pod| release.caller(Some(pod)));
     signal(release.server.api.pid(), Signal::STOP);
     let began = Instant::now();
-    while began.elapsed() < Duration::from_secs(7) {
+    while began.elapsed() < Duration::from_secs(8) {
         callers.iter().for_each(|caller| drop(caller.tokens(Via::Http, &greedy(1, 8, 1)).unwrap()));
     }
+    let changes = || leader.process.log("with no leader").len();
+    let before = changes();
+    signal(standby.process.pid(), Signal::KILL);
+    eventually("the leader steps down", || (changes() > before).then_some(()));
     signal(release.server.api.pid(), Signal::CONT);
-    release.until("the Lease is renewed", |it| it.lease()["renewTime"] != lease["renewTime"]);
-    assert_eq!(release.lease()["leaseTransitions"], lease["leaseTransitions"]);
+    callers[0].tokens(Via::Http, &greedy(1, 8, 1)).unwrap();
 }
 
 #[test]
@@ -97,8 +125,8 @@ fn a_group_over_hosts_answers_only_with_its_key_and_its_pods_have_time_to_drain(
     let mut release = Release::install("multi-host", "groups.both.maxReplicas=3", None);
     release.under_load(|_| {});
     assert_eq!(release.each("rank"), [0, 1, 2, 3]);
-    let stranger = baton_tests::agent(None)
-        .get(format!("http://{}/v1/models", release.node.addresses["baton:8000"]));
+    let stranger =
+        agent(None).get(format!("http://{}/v1/models", release.node.addresses["baton:8000"]));
     assert_eq!(stranger.call().unwrap().status(), 401);
 
     for spec in release.node.pods.iter().map(|pod| &pod.object["spec"]) {

@@ -21,7 +21,7 @@ pub struct Release {
     pub server: Server,
     /// Requests, each with the tokens that it gets from one undisturbed worker.
     cases: Vec<(Value, Vec<u32>)>,
-    certificate: Option<Certificate>,
+    pub certificate: Option<Certificate>,
     _folder: Folder,
 }
 
@@ -97,6 +97,15 @@ impl Release {
         let holder = self.lease()["holderIdentity"].take();
         let holds = |pod: &&Pod| pod.ports.get("internal").is_some_and(|own| holder == **own);
         self.node.pods.iter().find(holds).unwrap()
+    }
+
+    pub fn standby(&self) -> &Pod {
+        let leader = self.leader().name();
+        self.node
+            .pods
+            .iter()
+            .find(|it| it.ports.contains_key("http") && it.name() != leader)
+            .unwrap()
     }
 
     /// A client of one coordinator, or else of the Service.

@@ -4,8 +4,9 @@
 //! compared: a Lease has expired once it has been seen unchanged for its duration.
 //!
 //! A worker obeys one coordinator at a time and never goes back to an older term, so two that think
-//! they lead do no harm. A leader therefore goes on until it sees a successor, and a standby that
-//! hears the leader leaves an expired Lease alone. An API server that is down stops nothing.
+//! they lead corrupt nothing. So an API server that is down need stop nothing: a standby that hears
+//! the leader leaves an expired Lease alone, and a leader that cannot renew steps down only if its
+//! standby has left it, which may mean that it has a successor.
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
@@ -39,7 +40,7 @@ pub struct Election {
 }
 
 /// What a coordinator wants of one look.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 enum Wish {
     Lead,
     /// Only if nobody else has for a whole duration.
@@ -65,7 +66,10 @@ impl Election {
     ) -> Infallible {
         let (status, mut due) = (coordinator.handle().status(), Instant::now());
         let (mut has_resigned, mut office, mut trouble) = (false, None, String::new());
+        // Whether it had a standby at its last look that succeeded, and when that was.
+        let mut last = (false, Instant::now());
         loop {
+            sleep(UNSETTLED).await;
             let CoordinatorStatus { leads, follows, .. } = status.borrow().coordinator;
             let wish = match (drain.is_cancelled(), self.won.is_some()) {
                 (true, true) if !has_resigned && coordinator.has_standby() => Wish::Resign,
@@ -73,25 +77,31 @@ impl Election {
                 (true, false) => Wish::LeadIfNeeded,
                 _ => Wish::Lead,
             };
-            if due <= Instant::now() || !(leads || follows) || matches!(wish, Wish::Resign) {
-                due = Instant::now() + SETTLED;
-                match self.look(wish).await {
-                    Ok(found) => {
-                        has_resigned |= matches!(wish, Wish::Resign);
-                        if office.replace(found.clone()).as_ref() != Some(&found) {
-                            announce(&found);
-                            coordinator.appoint(found);
-                        }
-                        trouble.clear();
-                    }
-                    Err(error) if trouble == error.to_string() => {}
-                    Err(error) => {
-                        trouble = error.to_string();
+            if due > Instant::now() && (leads || follows) && wish != Wish::Resign {
+                continue;
+            }
+            due = Instant::now() + SETTLED;
+            let found = match self.look(wish).await {
+                Ok(found) => {
+                    has_resigned |= wish == Wish::Resign;
+                    (last, trouble) = ((coordinator.has_standby(), Instant::now()), String::new());
+                    found
+                }
+                Err(error) => {
+                    if std::mem::replace(&mut trouble, error.to_string()) != trouble {
                         tracing::warn!("cannot use the Lease {}: {trouble}", self.name);
                     }
+                    if !last.0 || coordinator.has_standby() || last.1.elapsed() < DURATION {
+                        continue;
+                    }
+                    self.won = None;
+                    Office::Standby { leader: None }
                 }
+            };
+            if office.replace(found.clone()).as_ref() != Some(&found) {
+                announce(&found);
+                coordinator.appoint(found);
             }
-            sleep(UNSETTLED).await;
         }
     }
 

@@ -9,6 +9,7 @@ impl Cluster {
         self.leaving.insert(id);
         self.groups.get_mut(&seat.group).expect("a seat is in a group").drain();
         self.note_outage(before);
+        self.note_routes();
     }
 
     pub(super) fn let_go(&mut self) {

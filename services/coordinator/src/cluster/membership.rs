@@ -30,7 +30,10 @@ impl Cluster {
                     false => self.fail(vec![(id, "it answered out of turn".into())]),
                 }
             }
-            report::Kind::Paired(paired) => self.pairings.hear(seat, paired),
+            report::Kind::Paired(paired) => {
+                self.pairings.hear(seat, paired);
+                self.note_routes();
+            }
             report::Kind::Pulled(pulled) => self.pulled(seat, pulled),
             report::Kind::Heartbeat(_) => {}
             report::Kind::Draining(_) => self.drain(id, seat),
@@ -45,7 +48,6 @@ impl Cluster {
             report::Kind::Failed(reason) => self.fail(vec![(id, reason)]),
         }
         self.place();
-        self.note_routes();
     }
 
     /// Ranks share steps and groups share requests, so all must hold one checkpoint. Another is taken
@@ -131,6 +133,7 @@ impl Cluster {
             self.fail(all);
         }
         self.pairings.complete(&self.groups, &mut self.outside);
+        self.note_routes();
     }
 
     fn stepped(&mut self, seat: Seat, step: Stepped) {

@@ -2,10 +2,12 @@
 //! the leader as it would to a worker, and takes all back if that leader is lost. Neither move counts
 //! against a request.
 
-use baton_proto::v1::cluster::{Failed, News, order};
+use std::time::Duration;
+
+use baton_proto::v1::cluster::{Failed, News, Transferred, order};
 
 use super::{Action, Cluster, Failure, Pairings, Stage, WorkerId};
-use crate::{Office, Status};
+use crate::{Office, Status, Timing};
 
 /// Where a standby's orders go.
 pub const LEADER: WorkerId = WorkerId(u32::MAX);
@@ -52,22 +54,24 @@ impl Cluster {
         while let Some(id) = self.next_in_line() {
             self.queue.remove(&id);
             let request = self.requests.get_mut(&id).expect("a queued request is live");
-            let submit = order::Kind::Submit(request.submit(id, false));
+            let submit = order::Kind::Submit(request.forward(id));
             self.outside.actions.push(Action::Order(LEADER, submit));
         }
     }
 
     /// Takes what the leader says.
     pub fn news(&mut self, news: News, leader: Option<Status>) {
+        for Transferred { request: id, transfer_micros, retry_micros, retries } in news.transferred
+        {
+            let Some(request) = self.requests.get_mut(&id) else { continue };
+            let [transfer, retry] = [transfer_micros, retry_micros].map(Duration::from_micros);
+            request.timing = Timing { transfer, retry, retries, ..request.timing };
+            self.outside.timings.push((id, request.timing));
+        }
         news.outputs.into_iter().for_each(|output| self.hear(None, output));
         for Failed { request, failure } in news.failed {
             let failure = serde_json::from_str(&failure).unwrap_or(Failure::Internal(failure));
-            match (failure, self.requests.get(&request)) {
-                (Failure::WorkerLost, Some(it)) if it.has_deadline() => {
-                    self.queue.insert(request, it.priority());
-                }
-                (failure, _) => self.end(request, Some(Err(failure))),
-            }
+            self.end(request, Some(Err(failure)));
         }
         if let Some(leader) = leader {
             // A standby that starts during an outage lets requests wait, as the leader does.

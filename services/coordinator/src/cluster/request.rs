@@ -4,11 +4,11 @@
 use std::time::Duration;
 
 use baton_model::{Picked, Rules};
-use baton_proto::v1::cluster::Submit;
+use baton_proto::v1::cluster::{Forwarded, Submit};
 use tracing::Span;
 
 use super::{RequestId, Seat, Stage};
-use crate::{Event, Failure, Job, Refusal, Timing};
+use crate::{Event, Failure, Job, Refusal, TRACE_TARGET, Timing, trace};
 
 /// Losses of its group in a row after which a request is given up.
 const FATAL_LOSSES: u32 = 3;
@@ -57,7 +57,11 @@ impl From<Submit> for Job {
             generated,
             priority,
             cache_salt,
+            forwarded,
         } = submit;
+        let Forwarded { has_deadline, trace: headers } = forwarded.unwrap_or_default();
+        let span = tracing::debug_span!(target: TRACE_TARGET, parent: None, "leader");
+        trace::put_under(&span, |name| headers.get(name).cloned());
         Self {
             prompt,
             generated,
@@ -69,8 +73,8 @@ impl From<Submit> for Job {
             stop_tokens,
             logprobs: logprobs.map(|count| count as u8),
             prompt_logprobs: prompt_logprobs.map(|count| count as u8),
-            has_deadline: false,
-            span: Span::none(),
+            has_deadline,
+            span,
         }
     }
 }
@@ -171,6 +175,13 @@ impl Request {
         let max_tokens = if hand_off { 1 } else { self.tokens_left() };
         let prompt_logprobs = self.job.prompt_logprobs.map(u32::from);
         Submit { max_tokens, prompt_logprobs, hand_off, ..self.sequel(id, self.tokens().len()) }
+    }
+
+    /// The order with which a standby has the leader run it.
+    pub fn forward(&mut self, id: RequestId) -> Submit {
+        self.enter(Stage::Forward);
+        let (has_deadline, trace) = (self.has_deadline(), trace::headers(&self.stage.1));
+        Submit { forwarded: Some(Forwarded { has_deadline, trace }), ..self.submit(id, false) }
     }
 
     /// What is left once another worker has computed `prompt` tokens and drawn the next.

@@ -13,6 +13,8 @@ pub enum Stage {
     /// Until the generation side has had room and has all the pages.
     Transfer,
     Generation,
+    /// On a standby, while the leader has it and takes it through those.
+    Forward,
 }
 
 impl Stage {
@@ -23,6 +25,7 @@ impl Stage {
             Self::Prefill => debug_span!(target: TRACE_TARGET, parent: request, "prefill"),
             Self::Transfer => debug_span!(target: TRACE_TARGET, parent: request, "transfer"),
             Self::Generation => debug_span!(target: TRACE_TARGET, parent: request, "generation"),
+            Self::Forward => debug_span!(target: TRACE_TARGET, parent: request, "forward"),
         }
     }
 }
