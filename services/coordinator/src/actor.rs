@@ -135,6 +135,7 @@ impl Actor {
                     // A worker that is not listening is dismissed by the end of its stream.
                     let _ = orders.try_send(Err(tonic::Status::failed_precondition(reason)));
                 }
+                Action::Close(id) => drop(self.workers.remove(&id)),
                 Action::Event(id, event) => {
                     let Some((reader, _)) = self.readers.get(&id) else { continue };
                     let last = matches!(event, Event::End(_));

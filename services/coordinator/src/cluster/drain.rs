@@ -21,7 +21,7 @@ impl Cluster {
             // Letting one rank go may have failed the others.
             let Some(member) = self.unseat(id) else { continue };
             tracing::info!(worker = id.0, "a worker has drained");
-            self.outside.actions.push(Action::Dismiss(id, "it has drained".into()));
+            self.outside.actions.push(Action::Close(id));
             self.advance(member.seat().group);
         }
     }

@@ -74,8 +74,10 @@ pub type RequestId = u64;
 #[derive(Debug, PartialEq)]
 pub enum Action {
     Order(WorkerId, order::Kind),
-    /// Close the worker's stream, giving this reason.
+    /// Close the worker's stream, giving this reason why it must not call again.
     Dismiss(WorkerId, String),
+    /// Only close it.
+    Close(WorkerId),
     Event(RequestId, Event),
 }
 

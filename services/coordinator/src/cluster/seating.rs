@@ -35,13 +35,14 @@ impl Cluster {
         self.outside.actions.push(Action::Order(id, order::Kind::LoadModel(load)));
     }
 
-    /// A worker may give its stream up, and call again, before the coordinator has noticed.
+    /// A worker may give its stream up, and call again, before the coordinator has noticed. If the
+    /// calls arrive out of order, the worker only has to call once more.
     fn forget_earlier_stream(&mut self, hello: &Hello) {
         let same = Hello { held: None, ..hello.clone() };
         let is_it = |member: &&Member| member.hello == same;
         let earlier = self.groups.values().flat_map(Group::members).find(is_it).map(Member::id);
         if let Some(id) = earlier {
-            self.outside.actions.push(Action::Dismiss(id, "it has joined again".into()));
+            self.outside.actions.push(Action::Close(id));
             self.leave(id);
         }
     }

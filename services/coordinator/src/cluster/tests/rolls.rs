@@ -65,7 +65,7 @@ fn the_last_group_drains_while_new_requests_wait_for_the_next() {
     let (new, _) = cluster.submit(job([2], None)).unwrap();
     assert_eq!((cluster.take_actions(), cluster.status().serving), (vec![], None));
     cluster.finish(A, old);
-    assert!(matches!(cluster.take_actions()[..], [Action::Event(..), Action::Dismiss(A, _)]));
+    assert!(matches!(cluster.take_actions()[..], [Action::Event(..), Action::Close(A)]));
     let seen = cluster.add(B, 64);
     assert!(matches!(seen.last(), Some(Action::Order(B, order::Kind::Submit(it))) if it.id == new));
 }
@@ -102,6 +102,6 @@ fn a_worker_that_calls_again_takes_the_place_of_its_own_stream() {
     let (_, id) = cluster.place_of(job([1], None));
     cluster.join(B, hello(0, 0));
     let seen = cluster.play(|_, order| sound(order, &device(64)));
-    assert!(matches!(seen[0], Action::Dismiss(A, _)));
+    assert!(matches!(seen[0], Action::Close(A)));
     assert!(matches!(seen.last(), Some(Action::Order(B, order::Kind::Submit(it))) if it.id == id));
 }
