@@ -137,6 +137,10 @@ fn a_group_over_hosts_answers_only_with_its_key_and_its_pods_have_time_to_drain(
         let needed = sleep + drain.unwrap().parse::<u64>().unwrap();
         assert!(spec["terminationGracePeriodSeconds"].as_u64().unwrap() > needed);
     }
+    let gpus = |pod: &pod::Pod| {
+        pod.object.pointer("/spec/containers/0/resources/limits/nvidia.com~1gpu").cloned()
+    };
+    assert_eq!(release.node.pods.iter().filter_map(gpus).collect::<Vec<_>>(), ["2", "2"]);
     let (_, metrics) = release.caller(Some(release.leader())).send("GET", "/metrics").unwrap();
     let scaler: Value =
         release.server.get("apis/autoscaling/v2", "horizontalpodautoscalers/baton-both");

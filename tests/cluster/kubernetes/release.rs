@@ -27,10 +27,13 @@ pub struct Release {
 
 impl Release {
     /// Installs the values file of `layout` with more `values`, and waits until all is ready.
+    /// Its pods still ask for GPUs, as the last `--device` wins.
     pub fn install(layout: &str, values: &str, certificate: Option<Certificate>) -> Self {
         let (server, folder) = (Server::start(), Folder::of(Seeded::GraniteMoe));
-        let mut values =
-            format!("model={},worker.device=cpu,shutdown.preStopSeconds=1,{values}", folder.path());
+        let mut values = format!(
+            "model={},worker.options.device=cpu,shutdown.preStopSeconds=1,{values}",
+            folder.path()
+        );
         if let Some(certificate) = &certificate {
             let [chain, key] = [certificate.chain(), certificate.key()]
                 .map(|file| std::fs::read_to_string(file).unwrap());
@@ -40,8 +43,6 @@ impl Release {
             values += ",secrets.tls=tls";
         }
         let file = format!("{CHART}/layouts/{layout}.yaml");
-        // As it ships, which asks for GPUs.
-        succeeded(server.helm(&["install", "baton", CHART, "-f", &file, "--dry-run=server"]));
         succeeded(server.helm(&["install", "baton", CHART, "-f", &file, "--set", &values]));
         make_pods_of_sets(&server);
         let requests = requests(&mut fastrand::Rng::with_seed(1));
