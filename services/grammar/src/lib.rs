@@ -4,6 +4,7 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::thread::{Builder, scope};
 
 use baton_model::read_json;
 use llguidance::api::TopLevelGrammar;
@@ -11,6 +12,10 @@ use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{ParserFactory, token_bytes_from_tokenizer_json};
 
 const TOO_COMPLEX: &str = "it is too complex to follow, or no token fits it";
+/// The compiler recurses along chains of rules, references and properties, so its stack must grow
+/// with the grammar: an overflow would abort the process. Only what is touched takes memory.
+const STACK_BYTES: usize = 8 << 20;
+const STACK_BYTES_PER_BYTE: usize = 2048;
 
 /// Compiles grammars for one vocabulary.
 pub struct Grammars {
@@ -47,8 +52,12 @@ impl Grammars {
 
     /// A matcher that has taken no token.
     pub fn matcher(&self, lark: &str) -> Result<Matcher, String> {
-        let grammar = TopLevelGrammar::from_lark(lark.into());
-        let parser = self.factory.create_parser(grammar).map_err(explain)?;
+        let compile = || self.factory.create_parser(TopLevelGrammar::from_lark(lark.into()));
+        let thread = Builder::new().stack_size(STACK_BYTES + lark.len() * STACK_BYTES_PER_BYTE);
+        let parser = scope(|scope| {
+            let compiled = thread.spawn_scoped(scope, compile).map_err(explain)?.join();
+            compiled.or(Err(TOO_COMPLEX))?.map_err(explain)
+        })?;
         Ok(Matcher { matcher: llguidance::Matcher::new(Ok(parser)), vocab: self.vocab })
     }
 }
@@ -124,6 +133,23 @@ mod tests {
         let next = grammars().matcher("start: /(?s:.*)/").unwrap().peek().unwrap();
         assert_eq!(next.allowed.len(), PADDED / 32);
         assert!(next.may_end && allowed(&next).iter().all(|id| (3..VOCAB).contains(id)));
+    }
+
+    #[test]
+    fn long_chains_of_rules_terminals_and_references_overflow_no_stack() {
+        const LINKS: usize = 8000;
+        let chain = |link: fn(usize) -> String| (0..LINKS).map(link).collect::<String>();
+        let rules = chain(|at| format!("r{at}:r{}\n", at + 1));
+        let terminals = chain(|at| format!("T{at}:T{}\n", at + 1));
+        let schemas = chain(|at| format!(r##""{at}":{{"$ref":"#/$defs/{}"}},"##, at + 1));
+        let grammars = grammars();
+        for lark in [
+            format!("start:r0\n{rules}r{LINKS}:/a/"),
+            format!("start:T0\n{terminals}T{LINKS}:/a/"),
+            format!(r##"start:%json{{"$ref":"#/$defs/0","$defs":{{{schemas}"{LINKS}":{{}}}}}}"##),
+        ] {
+            grammars.check(&lark).unwrap();
+        }
     }
 
     #[test]

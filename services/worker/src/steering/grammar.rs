@@ -2,14 +2,16 @@
 //!
 //! A mask is begun as soon as the token before it is read, and is wanted only when the next step's
 //! layers have been launched. A request sits steps out while its grammar is compiled, and after a
-//! slow mask it waits for each of the next few, so that its neighbours do not.
+//! slow mask it waits for each of the next few, so that its neighbours do not. Neither takes one of
+//! the threads that make quick masks.
 
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
 
 use baton_grammar::{Grammars, Matcher, Next};
+use rayon::{ThreadPool, ThreadPoolBuilder};
 use tokio::sync::Notify;
 
 use super::lock;
@@ -18,6 +20,11 @@ use super::lock;
 const SLOW: Duration = Duration::from_millis(8);
 /// Masks that no step is planned ahead of, after a slow one.
 const WARY_MASKS: u32 = 32;
+/// Slow masks together get one core in so many.
+const CORES_PER_SLOW_THREAD: usize = 4;
+/// A follower's readiness while it is compiled, and while its masks are quick.
+const NEVER: u32 = 0;
+const ALWAYS: u32 = u32::MAX;
 
 /// What a rank's followers share.
 pub struct Library {
@@ -27,6 +34,8 @@ pub struct Library {
     grammars: OnceLock<Result<Grammars, String>>,
     pub bell: Notify,
     slow: Duration,
+    /// Started for the first slow mask.
+    slow_lane: LazyLock<ThreadPool>,
 }
 
 impl Library {
@@ -37,6 +46,10 @@ impl Library {
             grammars: OnceLock::new(),
             bell: Notify::new(),
             slow: SLOW,
+            slow_lane: LazyLock::new(|| {
+                let threads = rayon::current_num_threads().div_ceil(CORES_PER_SLOW_THREAD);
+                ThreadPoolBuilder::new().num_threads(threads).build().expect("threads can start")
+            }),
         }
     }
 
@@ -81,7 +94,7 @@ impl Follower {
             lark,
             untaken: Mutex::new(output.into()),
             progress: Mutex::new(progress),
-            ready: AtomicU32::new(0),
+            ready: AtomicU32::new(NEVER),
         });
         follower.wake();
         follower
@@ -103,7 +116,12 @@ impl Follower {
 
     fn wake(self: &Arc<Self>) {
         let follower = Arc::downgrade(self);
-        rayon::spawn(move || follower.upgrade().iter().for_each(|alive| drop(alive.catch_up())));
+        let work = move || follower.upgrade().iter().for_each(|alive| drop(alive.catch_up()));
+        match self.ready.load(Ordering::Acquire) {
+            ALWAYS => rayon::spawn(work),
+            NEVER => drop(std::thread::spawn(work)),
+            _ => self.library.slow_lane.spawn(work),
+        }
     }
 
     fn catch_up(&self) -> MutexGuard<'_, Progress> {
@@ -126,8 +144,8 @@ impl Follower {
         } else {
             wary.saturating_sub(1)
         };
-        let ready = if *wary > 0 { *length } else { u32::MAX };
-        if self.ready.swap(ready, Ordering::Release) != u32::MAX {
+        let ready = if *wary > 0 { *length } else { ALWAYS };
+        if self.ready.swap(ready, Ordering::Release) != ALWAYS {
             self.library.bell.notify_one();
         }
         progress
@@ -151,6 +169,33 @@ mod tests {
                 follower.next().unwrap();
                 assert_eq!([length, length + 1].map(|at| follower.is_ready(at)), [true, ahead]);
             }
+        }
+    }
+
+    /// A mask never ends while its follower's progress is locked here.
+    #[test]
+    fn slow_masks_leave_threads_for_a_new_grammar_and_for_quick_masks() {
+        let library =
+            Arc::new(Library { slow: Duration::ZERO, ..Library::new(Path::new(LETTERS), 12) });
+        let start = || {
+            let follower = Follower::start(&library, "start: /a+/".into(), 3, &[]);
+            while !follower.is_ready(3) {
+                futures::executor::block_on(library.bell.notified());
+            }
+            follower
+        };
+        let slow: Vec<_> = (0..rayon::current_num_threads()).map(|_| start()).collect();
+        let stall = |follower| {
+            Follower::take(follower, 0);
+            let endless = Follower::catch_up(follower);
+            follower.take(0);
+            endless
+        };
+        let _endless: Vec<_> = slow.iter().map(stall).collect();
+        let quick = start();
+        quick.take(0);
+        while quick.is_ready(5) {
+            std::thread::yield_now();
         }
     }
 }
