@@ -25,11 +25,11 @@ fn up(folder: &Folder, fault: &str, options: &[&str]) -> Cluster {
     Cluster::start(baton(&["up", folder.path(), ALWAYS]).args(options).env("BATON_FAULTS", fault))
 }
 
-fn coordinator(folder: &Folder, options: &[&str]) -> Cluster {
+pub fn coordinator(folder: &Folder, options: &[&str]) -> Cluster {
     Cluster::start(baton(&["coordinator", folder.path(), ALWAYS, PATIENT]).args(options))
 }
 
-fn worker(cluster: &Cluster, role: &str, group: u32, fault: &str) -> Process {
+pub fn worker(cluster: &Cluster, role: &str, group: u32, fault: &str) -> Process {
     Process::spawn(cluster.worker(group, 0).args(["--role", role]).env("BATON_FAULTS", fault))
 }
 

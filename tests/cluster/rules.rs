@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 
 use crate::greedy;
 use crate::handoff::split;
+use crate::handoff_faults::{coordinator, worker};
 
 /// Each needs over half of a cache of 400 tokens by its end.
 fn requests() -> [Value; 3] {
@@ -40,6 +41,29 @@ fn preemption_ranks_and_a_hand_off_change_nothing() {
         assert_eq!(cluster.each("preemptions").iter().any(|&n| n > 0), options.contains("cache"));
         assert_eq!(cluster.handoffs("done") > 0, options.contains("prefill"));
         cluster.returns_to_baseline();
+    }
+}
+
+#[test]
+fn a_replay_after_a_worker_dies_in_the_middle_changes_nothing() {
+    let folder = Folder::of(Seeded::Qwen3Next);
+    let (expected, cluster) = (by_http(&folder, &requests()), coordinator(&folder, &[]));
+    let _prefill = worker(&cluster, "prefill", 0, "");
+    for (round, (request, expected)) in (1..).zip(requests().iter().zip(expected)) {
+        let mut doomed = worker(&cluster, "generation", 0, "step-fails:0:100");
+        cluster.until_linked(1);
+        let spare = std::thread::scope(|scope| {
+            let reply = scope.spawn(|| cluster.ask(Via::HttpStream, request));
+            doomed.wait().failed_with(&["injected"]);
+            cluster.until_linked(0);
+            let spare = worker(&cluster, "generation", 0, "");
+            Reply::assert_same(&[reply.join().unwrap()], &[expected], "after a replay");
+            spare
+        });
+        assert_eq!(cluster.get("/v1/cluster").1["replays"], round);
+        cluster.returns_to_baseline();
+        drop(spare);
+        cluster.until_linked(0);
     }
 }
 
