@@ -75,11 +75,20 @@ fn a_second_turn_computes_only_what_is_new_and_answers_as_if_it_had_not() {
 }
 
 #[test]
-fn a_second_turn_goes_to_the_side_that_has_the_first_ones_snapshot() {
-    let folder = Folder::of(Seeded::Qwen3Next);
-    let cluster = Cluster::up(folder.path(), &["--generation=1", "--local-prefill-tokens=64"]);
-    let turns = cluster.ask_alone(Via::Grpc, &[greedy(1, 200, 4), greedy(1, 230, 4)]);
-    assert_eq!(turns[1].cached_tokens, 192);
+fn a_second_turn_goes_to_the_side_that_has_most_of_the_first() {
+    for model in [Seeded::Qwen3Next, Seeded::Llama] {
+        let (folder, first) = (Folder::of(model), greedy(1, 200, 100));
+        let cluster = Cluster::up(folder.path(), &["--generation=1", "--local-prefill-tokens=64"]);
+        let answer = cluster.ask(Via::Grpc, &first).ids;
+        let turn = |answer: &[u32]| {
+            let prompt = [&random_ids(1, 200), answer, &random_ids(2, 20)].concat();
+            with(&first, json!({ "prompt": prompt, "max_tokens": 4 }))
+        };
+        let second = [turn(&[]), turn(&answer)];
+        let replies = cluster.ask_alone(Via::Grpc, &second);
+        assert_eq!([0, 1].map(|index| replies[index].cached_tokens), [192, 288]);
+        Reply::assert_same(&replies, &alone(&folder, &second), "on the other side");
+    }
 }
 
 #[test]

@@ -51,6 +51,7 @@ impl Cluster {
                     Ok(Ending::Length) => Ok(Finish::Length),
                     _ => Err(Failure::Internal("it ended for no known reason".into())),
                 };
+                self.remember_reply(id);
                 self.end(id, Some(outcome));
             }
         }

@@ -89,6 +89,22 @@ impl Cluster {
         }
         Some(())
     }
+
+    /// Notes that the rank on which a request ends has its reply cached, for a chat's next turn.
+    pub(super) fn remember_reply(&mut self, id: RequestId) -> Option<()> {
+        let seat = self.requests.get(&id)?.seat?;
+        let member = self.groups.get_mut(&seat.group)?.ranks[seat.rank as usize].as_mut()?;
+        let (request, unit) = (&self.requests[&id], BLOCK.max(member.cache.page_tokens as usize));
+        // The last token was only drawn, and a rank that adopts takes no snapshot at the first.
+        let end = (request.tokens().len() - 1) / unit * unit;
+        if end > request.prompt_length() + 1 {
+            let Prompt { blocks, .. } = Prompt::new(&request.tokens()[..end], request.cache_salt());
+            // A recurrent model can start only from the snapshot at the reply's end.
+            let first = if member.cache.state.is_some() { blocks.len() - 1 } else { 0 };
+            member.prefixes.remember(&blocks[first..]);
+        }
+        Some(())
+    }
 }
 
 /// A prompt, as placement weighs it.
@@ -125,7 +141,7 @@ impl Prompt {
     }
 }
 
-/// The prompts lately sent to a worker, as a guess at what its prefix cache holds. A new block
+/// A worker's latest prompts and replies, as a guess at what its prefix cache holds. A new block
 /// overwrites whichever had its slot. A wrong guess costs time, never a wrong answer.
 pub struct Prefixes {
     slots: Vec<u64>,

@@ -126,6 +126,11 @@ impl Request {
         &self.job.prompt
     }
 
+    /// Those of them that were not generated.
+    pub fn prompt_length(&self) -> usize {
+        self.prompt
+    }
+
     /// The most tokens that it may come to.
     pub fn length(&self) -> u32 {
         self.length
