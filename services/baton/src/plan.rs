@@ -16,7 +16,8 @@ const GPUS_IN_A_HOST: u32 = 8;
 pub fn run(options: &cli::Plan) -> Result<()> {
     let (model, settings) = (&options.group.model, options.group.settings());
     let (layout, gpu_bytes) = (settings.layout, (options.gpu_memory * GIB) as u64);
-    let folder = Source::parse(model)?.fetch(Part::Config, layout.shard(0))?;
+    let source = Source::new(model, options.group.revision.as_deref())?;
+    let folder = source.fetch(Part::Config, layout.shard(0))?;
     let (mut weights, mut ranks) = (0, Vec::new());
     for shard in (0..layout.ranks).map(|rank| layout.shard(rank)) {
         let bytes = weight_bytes(&folder, shard)?;

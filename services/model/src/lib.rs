@@ -25,7 +25,7 @@ mod transfer;
 
 pub use activity::{ExpertLoad, count_operation, operations_run};
 pub use backend::{Backend, DeltaWeights, Forward, HeadNorms, LatentWeights};
-pub use checkpoint::{Checkpoint, read_json, weight_bytes};
+pub use checkpoint::{Checkpoint, QUANTIZATION_FILE, read_json, weight_bytes};
 pub use config::{Config, ExpertGroups, Latent, Recurrent, Routing};
 pub use engine::{Engine, Limits, Profile, Shape};
 pub use error::{Error, Result};

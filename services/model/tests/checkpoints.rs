@@ -119,6 +119,7 @@ fn a_key_that_would_change_the_answer_is_refused_by_name() {
         (json!({ "layer_types": ["full_attention", "sliding_attention"] }), "sliding_attention"),
         (json!({ "hidden_act": "gelu" }), "gelu"),
         (quantized(json!({ "quant_method": "awq" })), "awq"),
+        (json!({ "quantization": { "bits": 4 } }), "`quantization` is {\"bits\":4}"),
         (quantized(json!({ "quant_method": "fp8" })), "weight_block_size"),
         (quantized(json!({ "quant_method": "fp8", "weight_block_size": [1, 32] })), "[1,32]"),
         (json!({ "hidden_size": null }), "`hidden_size` is missing"),
@@ -200,8 +201,12 @@ fn json_may_have_a_byte_order_mark_and_pythons_bare_words() {
     let path = dir.path().join("config.json");
     let text = r#"{"limit": [-Infinity, Infinity, NaN], "NaN": "\"Infinity\\", "é": NaN}"#;
     std::fs::write(&path, format!("\u{feff}{text}")).unwrap();
-    let expected = json!({ "limit": [-1e308, 1e308, null], "NaN": "\"Infinity\\", "é": null });
+    let expected = json!({ "limit": [-1e308, 1e308, "NaN"], "NaN": "\"Infinity\\", "é": "NaN" });
     assert_eq!(read_json::<Value>(&path).unwrap(), expected);
+
+    let llama = Seeded::Llama.draft().config.to_string();
+    std::fs::write(&path, llama.replace("50000", "NaN")).unwrap();
+    assert_names(Config::read(dir.path()), "`rope_theta` is malformed");
 
     std::fs::write(&path, "{\n\"cut\":").unwrap();
     assert_names(read_json::<Value>(&path), "config.json: EOF while parsing a value at line 2");

@@ -14,6 +14,9 @@ pub struct Group {
     /// A name on the Hugging Face hub, or a folder
     #[arg(env = "BATON_MODEL", default_value = DEFAULT_MODEL)]
     pub model: String,
+    /// A branch, tag or commit of a hub model [default: main]
+    #[arg(long, env = "BATON_REVISION")]
+    pub revision: Option<String>,
     /// Ranks in a group, each with its own requests and its share of the experts [default: 1]
     #[arg(long, env = "BATON_RANKS", value_name = "N", value_parser = value_parser!(u32).range(1..=256))]
     pub ranks: Option<u32>,

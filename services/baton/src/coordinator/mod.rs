@@ -68,8 +68,10 @@ pub struct Fetched {
 impl Fetched {
     /// A model that groups of this `role` cannot split is refused before its weights are fetched.
     pub async fn new(options: &Cluster, role: Role, part: Part) -> Result<Self> {
-        let (source, shard) =
-            (Source::parse(&options.group.model)?, options.settings().layout_of(role).shard(0));
+        let (source, shard) = (
+            Source::new(&options.group.model, options.group.revision.as_deref())?,
+            options.settings().layout_of(role).shard(0),
+        );
         spawn_blocking(move || Ok(Self { folder: source.fetch(part, shard)?, source })).await?
     }
 }
@@ -91,7 +93,7 @@ impl Front {
         Fetched { source, folder }: Fetched,
     ) -> Result<Self> {
         let name = options.served_name.as_ref().unwrap_or(&options.group.model).clone();
-        let settings = Settings { model: name.clone(), source: source.name().into(), ..settings };
+        let settings = Settings { model: name.clone(), source: source.name(), ..settings };
         let elected = matches!(settings.office, Office::Standby { .. });
         // First, so that workers load their weights while the tokenizer is built.
         let coordinator = Coordinator::start(settings, ports.internal)?;

@@ -1,93 +1,113 @@
-//! Downloads from the Hugging Face hub into the cache that its other clients use. A file appears
-//! there only when it is whole.
+//! Downloads from the Hugging Face hub. A file appears in the cache only when it is whole.
 //!
-//! The requests are made here because hf-hub's blocking client cannot be told to trust the system's
+//! The requests are made here because the hf-hub crate cannot be told to trust the system's
 //! certificate roots, which mirrors and company proxies need.
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
-use hf_hub::api::RepoInfo;
-use hf_hub::{Cache, CacheRepo};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde::Deserialize;
 use ureq::config::RedirectAuthHeaders;
 use ureq::http::{Response, StatusCode};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
+use super::cache::{home, variable};
 use crate::terminal::{Bar, Unit};
 
+const CONNECT_PATIENCE: Duration = Duration::from_secs(10);
+/// A connection that is silent for so long counts as broken.
+const READ_PATIENCE: Duration = Duration::from_mins(1);
+const TOKEN_ADVICE: &str = "a private or gated model needs an HF_TOKEN that has access to it";
+
 /// One commit of one model.
-pub struct Revision {
+pub struct Commit {
+    pub id: String,
     name: String,
     client: Client,
-    cache: CacheRepo,
-    info: RepoInfo,
+    files: Vec<String>,
 }
 
-impl Revision {
-    /// Asks the hub for the head of the model's main branch.
-    pub fn latest(name: &str) -> Result<Self> {
-        let cache = Cache::from_env();
-        let client = Client::new(cache.token());
-        let listing = client.get(&format!("api/models/{name}/revision/main"), 0);
-        let info: RepoInfo = match listing.and_then(|reply| reply.into_body().read_json()) {
-            Ok(info) => info,
+#[derive(Deserialize)]
+struct Listing {
+    sha: String,
+    siblings: Vec<Sibling>,
+}
+
+#[derive(Deserialize)]
+struct Sibling {
+    rfilename: String,
+}
+
+impl Commit {
+    /// Asks the hub what a revision stands for now.
+    pub fn find(name: &str, revision: &str) -> Result<Self> {
+        let (client, escaped) = (Client::new(), revision.replace('/', "%2F"));
+        let (reply, hub) =
+            (client.get(&format!("api/models/{name}/revision/{escaped}"), 0), &client.endpoint);
+        let Listing { sha, siblings } = match reply.and_then(|it| it.into_body().read_json()) {
+            Ok(listing) => listing,
             // The hub answers for a model that does not exist as it does for a private one.
             Err(ureq::Error::StatusCode(code @ (401 | 403 | 404))) => bail!(
-                "`{name}` is not a folder, and {} has no such model that you may read (HTTP {code})",
-                client.endpoint
+                "`{name}` is not a folder, and {hub} has no such model with a revision \
+                 `{revision}` that you may read (HTTP {code}); {TOKEN_ADVICE}"
             ),
             Err(error) => bail!(
-                "`{name}` is not a folder or a cached model, and {} cannot be asked: {error}",
-                client.endpoint
+                "`{name}` is not a folder or wholly in the cache, and {hub} cannot be asked: {error}"
             ),
         };
-        ensure!(is_file_name(&info.sha), "the hub gave `{}` as a commit", info.sha);
-        Ok(Self { name: name.into(), client, cache: cache.model(name.into()), info })
-    }
-
-    /// Where the commit's files are kept.
-    pub fn folder(&self) -> PathBuf {
-        self.cache.pointer_path(&self.info.sha)
+        ensure!(is_file_name(&sha), "the hub gave `{sha}` as a commit");
+        let files = siblings.into_iter().map(|sibling| sibling.rfilename).collect();
+        Ok(Self { id: sha, name: name.into(), client, files })
     }
 
     pub fn has(&self, file: &str) -> bool {
-        self.info.siblings.iter().any(|sibling| sibling.rfilename == file)
+        self.files.iter().any(|listed| listed == file)
     }
 
-    /// Fetches `file` unless it is in the folder.
-    pub fn download(&self, file: &str) -> Result<()> {
+    /// Fetches `file` unless it is in `folder`.
+    pub fn download(&self, file: &str, folder: &Path) -> Result<()> {
         ensure!(is_file_name(file) && self.has(file), "{} has no {file} on the hub", self.name);
-        let target = self.folder().join(file);
+        let target = folder.join(file);
         if target.exists() {
             return Ok(());
         }
         let failed = || format!("cannot download {file} of {} to {}", self.name, target.display());
+        fs::create_dir_all(folder).with_context(failed)?;
         self.transfer(file, &target).with_context(failed)
     }
 
-    /// Makes this the commit that the model's name means from now on.
-    pub fn remember(&self) -> Result<()> {
-        self.cache.create_ref(&self.info.sha).context("cannot write to the hub cache")
-    }
-
-    /// Goes on from where an earlier attempt stopped. Processes that want one file take turns.
+    /// Tries for as long as each attempt gets further. Processes that want one file take turns.
     fn transfer(&self, file: &str, target: &Path) -> Result<()> {
         let bar = Bar::start(format!("Download {file}"), Unit::Bytes);
-        fs::create_dir_all(self.folder())?;
         let path = target.with_added_extension("incomplete");
         let mut partial = File::options().create(true).append(true).open(&path)?;
         partial.lock()?;
         if target.exists() {
             return Ok(());
         }
+        let mut held = partial.metadata()?.len();
+        while let Err(error) = self.attempt(file, &mut partial, held, &bar) {
+            let before = std::mem::replace(&mut held, partial.metadata()?.len());
+            ensure!(held > before, error);
+        }
+        fs::rename(&path, target)?;
+        bar.finish();
+        Ok(())
+    }
+
+    /// Adds the rest of a file to the bytes that are `held`.
+    fn attempt(&self, file: &str, partial: &mut File, held: u64, bar: &Bar) -> Result<()> {
         // The last byte is asked for again, as an empty range would be refused.
-        let from = partial.metadata()?.len().saturating_sub(1);
-        let reply =
-            self.client.get(&format!("{}/resolve/{}/{file}", self.name, self.info.sha), from)?;
+        let from = held.saturating_sub(1);
+        let reply = self.client.get(&format!("{}/resolve/{}/{file}", self.name, self.id), from);
+        let reply = reply.map_err(|error| match error {
+            ureq::Error::StatusCode(code @ (401 | 403)) => anyhow!("HTTP {code}; {TOKEN_ADVICE}"),
+            error => error.into(),
+        })?;
         let mut done = if reply.status() == StatusCode::PARTIAL_CONTENT { from } else { 0 };
         partial.set_len(done)?;
 
@@ -98,8 +118,6 @@ impl Revision {
             done += count as u64;
             bar.set(done, total);
         }
-        fs::rename(&path, target)?;
-        bar.finish();
         Ok(())
     }
 }
@@ -116,18 +134,20 @@ struct Client {
 }
 
 impl Client {
-    fn new(token: Option<String>) -> Self {
+    fn new() -> Self {
         let config = Agent::config_builder()
             .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
             .redirect_auth_headers(RedirectAuthHeaders::SameHost)
             .accept_encoding("identity")
             .user_agent(concat!("baton/", env!("CARGO_PKG_VERSION")))
-            .timeout_connect(Some(Duration::from_secs(30)));
-        let endpoint = std::env::var("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
+            .timeout_connect(Some(CONNECT_PATIENCE))
+            .timeout_per_read(Some(READ_PATIENCE));
+        let endpoint = variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
+        let token = variable("HF_TOKEN").or_else(|| fs::read_to_string(home().join("token")).ok());
         Self {
             agent: config.build().into(),
             endpoint: endpoint.trim_end_matches('/').into(),
-            token,
+            token: token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()),
         }
     }
 

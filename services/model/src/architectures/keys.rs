@@ -100,6 +100,10 @@ fn refuse_variants(settings: &Settings) -> Result<()> {
     if settings.get::<bool>("use_sliding_window")?.is_none() {
         settings.only("sliding_window", json!(null))?;
     }
+    // MLX and early compressed-tensors have keys of their own.
+    for key in ["quantization", "compression_config"] {
+        settings.only(key, json!(null))?;
+    }
     if let Some(quantization) = settings.get::<Settings>("quantization_config")? {
         quantization.require::<String>("quant_method")?;
         quantization.only("quant_method", "fp8")?;

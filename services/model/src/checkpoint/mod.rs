@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 
 pub use json::read_json;
 pub(crate) use reader::Reader;
+pub use settings::QUANTIZATION_FILE;
 use settings::Settings;
 
 use crate::architectures::Architecture;

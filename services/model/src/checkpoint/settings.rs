@@ -10,6 +10,9 @@ use crate::{Error, Result, read_json};
 /// Larger than any size in a real model, and small enough that products of sizes cannot overflow.
 pub(crate) const MAX_SIZE: usize = 1 << 24;
 
+/// Where NVIDIA's Model Optimizer describes a quantisation, of which `config.json` may say nothing.
+pub const QUANTIZATION_FILE: &str = "hf_quant_config.json";
+
 /// A JSON object in which a null counts as absent.
 #[derive(Debug, Default, serde::Deserialize)]
 pub(crate) struct Settings(Map<String, Value>);
@@ -17,6 +20,12 @@ pub(crate) struct Settings(Map<String, Value>);
 impl Settings {
     /// Reads `config.json`. Keys of a nested `text_config` win over those at the top.
     pub fn read(dir: &Path) -> Result<Self> {
+        if dir.join(QUANTIZATION_FILE).exists() {
+            let described: Value = read_json(&dir.join(QUANTIZATION_FILE))?;
+            let method = &described["quantization"]["quant_algo"];
+            let refusal = format!("{QUANTIZATION_FILE}: ModelOpt's {method} is not supported");
+            return Err(Error::Checkpoint(refusal));
+        }
         let mut settings: Self = read_json(&dir.join("config.json"))?;
         let Self(text) = settings.get("text_config")?.unwrap_or_default();
         settings.0.extend(text);
