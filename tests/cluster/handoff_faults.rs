@@ -21,7 +21,7 @@ fn short(seed: u64) -> Value {
     greedy(seed, 100, 6)
 }
 
-fn up(folder: &Folder, fault: &str, options: &[&str]) -> Cluster {
+pub fn up(folder: &Folder, fault: &str, options: &[&str]) -> Cluster {
     Cluster::start(baton(&["up", folder.path(), ALWAYS]).args(options).env("BATON_FAULTS", fault))
 }
 

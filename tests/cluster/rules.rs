@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use crate::greedy;
 use crate::handoff::split;
-use crate::handoff_faults::{coordinator, worker};
+use crate::handoff_faults::{coordinator, up, worker};
 
 /// Each needs over half of a cache of 400 tokens by its end.
 fn requests() -> [Value; 3] {
@@ -40,6 +40,20 @@ fn preemption_ranks_and_a_hand_off_change_nothing() {
         Reply::assert_same(&cluster.ask_together(Via::Http, &requests()), &expected, options);
         assert_eq!(cluster.each("preemptions").iter().any(|&n| n > 0), options.contains("cache"));
         assert_eq!(cluster.handoffs("done") > 0, options.contains("prefill"));
+        cluster.returns_to_baseline();
+    }
+}
+
+#[test]
+fn aborted_exchanges_and_a_cut_transfer_change_nothing() {
+    let folder = Folder::of(Seeded::Qwen3Next);
+    let expected = by_http(&folder, &requests());
+    for (fault, option) in [("abort-at-step:1:70", "--ranks=2"), ("stream-cut:0:2", "--prefill=1")]
+    {
+        let cluster = up(&folder, fault, &[option]);
+        let epoch = cluster.each("epoch")[0];
+        Reply::assert_same(&cluster.ask_together(Via::Http, &requests()), &expected, fault);
+        assert!(cluster.each("epoch")[0] > epoch || cluster.handoffs("recomputes") > 0);
         cluster.returns_to_baseline();
     }
 }

@@ -16,6 +16,8 @@ const TOO_COMPLEX: &str = "it is too complex to follow, or no token fits it";
 /// with the grammar: an overflow would abort the process. Only what is touched takes memory.
 const STACK_BYTES: usize = 8 << 20;
 const STACK_BYTES_PER_BYTE: usize = 2048;
+/// A run of optional parts takes time and memory by its square, before any of the library's limits.
+const MAX_OPTIONAL_PARTS: usize = 8192;
 
 /// Compiles grammars for one vocabulary.
 pub struct Grammars {
@@ -52,6 +54,9 @@ impl Grammars {
 
     /// A matcher that has taken no token.
     pub fn matcher(&self, lark: &str) -> Result<Matcher, String> {
+        if lark.matches(['?', '*']).count() + lark.matches("{0,").count() > MAX_OPTIONAL_PARTS {
+            return Err(format!("it has over {MAX_OPTIONAL_PARTS} of `?`, `*` and `{{0,`"));
+        }
         let compile = || self.factory.create_parser(TopLevelGrammar::from_lark(lark.into()));
         let thread = Builder::new().stack_size(STACK_BYTES + lark.len() * STACK_BYTES_PER_BYTE);
         let parser = scope(|scope| {
@@ -158,6 +163,7 @@ mod tests {
         for (lark, cause) in [
             ("start: nothing", "nothing"),
             ("start: /(/", "regex"),
+            (&format!("start: /{}b/", "a?b*c{0,2}".repeat(3000)), "over 8192"),
             (r#"start: %json {"$ref": "other.json"}"#, "other.json"),
             (r#"start: %json {"type": "integer", "minimum": 2, "maximum": 1}"#, "minimum"),
         ] {

@@ -262,6 +262,18 @@ fn a_single_file_needs_no_index() {
 }
 
 #[test]
+fn granites_experts_may_have_the_names_of_transformers_5() {
+    let mut draft = Seeded::GraniteMoe.draft();
+    let renamed = |name: String| {
+        name.replace("router.layer", "router")
+            .replace("input_linear.weight", "experts.gate_up_proj")
+            .replace("output_linear.weight", "experts.down_proj")
+    };
+    draft.tensors = draft.tensors.into_iter().map(|(name, it)| (renamed(name), it)).collect();
+    assert!(Checkpoint::open(written(&draft).path(), Shard::ALONE).is_ok());
+}
+
+#[test]
 fn a_missing_weight_scale_or_untied_head_is_named() {
     let whole = Seeded::Qwen3MoeFp8.draft();
     for name in [

@@ -26,9 +26,13 @@ fn config(settings: &Settings) -> Result<Config> {
 }
 
 fn layer(blocks: &mut Blocks) -> Result<MappedLayer> {
-    let feed_forward = blocks.fused_experts(
-        "block_sparse_moe.router.layer",
-        ["block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight"],
-    )?;
+    // As published, or as transformers 5 holds them.
+    let names = if blocks.reader.has(&blocks.path("block_sparse_moe.router.weight")) {
+        ["router", "experts.gate_up_proj", "experts.down_proj"]
+    } else {
+        ["router.layer", "input_linear.weight", "output_linear.weight"]
+    };
+    let [router, gate_up, down] = names.map(|name| format!("block_sparse_moe.{name}"));
+    let feed_forward = blocks.fused_experts(&router, [&gate_up, &down])?;
     Ok(Layer { attention: blocks.attention()?, feed_forward })
 }

@@ -177,25 +177,20 @@ mod tests {
     fn slow_masks_leave_threads_for_a_new_grammar_and_for_quick_masks() {
         let library =
             Arc::new(Library { slow: Duration::ZERO, ..Library::new(Path::new(LETTERS), 12) });
-        let start = || {
+        let slowed = || {
             let follower = Follower::start(&library, "start: /a+/".into(), 3, &[]);
             while !follower.is_ready(3) {
                 futures::executor::block_on(library.bell.notified());
             }
+            follower.take(0);
+            while follower.is_ready(5) {
+                std::thread::yield_now();
+            }
             follower
         };
-        let slow: Vec<_> = (0..rayon::current_num_threads()).map(|_| start()).collect();
-        let stall = |follower| {
-            Follower::take(follower, 0);
-            let endless = Follower::catch_up(follower);
-            follower.take(0);
-            endless
-        };
-        let _endless: Vec<_> = slow.iter().map(stall).collect();
-        let quick = start();
-        quick.take(0);
-        while quick.is_ready(5) {
-            std::thread::yield_now();
-        }
+        let slow: Vec<_> = (0..rayon::current_num_threads()).map(|_| slowed()).collect();
+        let _endless: Vec<_> = slow.iter().map(|follower| lock(&follower.progress)).collect();
+        slow.iter().for_each(|follower| follower.take(0));
+        assert!(slowed().is_ready(4));
     }
 }

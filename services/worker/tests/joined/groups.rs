@@ -11,6 +11,7 @@ use tokio_stream::StreamExt;
 
 use crate::mock::{Fault, Machine, Mock};
 use crate::rig::{Rig, expected, job, spawn};
+use crate::rules;
 
 const RANKS: u32 = 3;
 const BOTH: [Parallelism; 2] = [Parallelism::Data, Parallelism::Tensor];
@@ -88,6 +89,19 @@ async fn a_strategy_that_fails_on_one_rank_is_tried_once_and_costs_no_pages() {
 async fn sequences_go_on_after_aborts_and_no_garbage_reaches_them() {
     for parallelism in BOTH {
         let status = Group::start(parallelism, None, Some(Fault::Aborts)).await.serves(16).await;
+        assert!(status.workers[0].epoch > 2 && status.replays == 0, "{status:?}");
+    }
+}
+
+/// Steered and plain steps mix, and an abort comes between a launch and its steering.
+#[tokio::test]
+async fn rules_hold_in_lockstep_and_through_aborts() {
+    let expected = rules::each_alone().await;
+    for parallelism in BOTH {
+        let group = Group::start(parallelism, None, Some(Fault::Aborts)).await;
+        let (ruled, status) =
+            tokio::join!(rules::together(&group.rig, rules::jobs()), group.serves(5));
+        assert_eq!(ruled, expected, "{parallelism:?}");
         assert!(status.workers[0].epoch > 2 && status.replays == 0, "{status:?}");
     }
 }

@@ -10,7 +10,7 @@ use crate::rig::{Rig, engine, gated_engine, job};
 
 const END: u32 = 11;
 
-fn jobs() -> impl Iterator<Item = Job> {
+pub fn jobs() -> impl Iterator<Item = Job> {
     let penalized = Rules {
         presence_penalty: 1.5,
         frequency_penalty: 0.7,
@@ -25,7 +25,7 @@ fn jobs() -> impl Iterator<Item = Job> {
     (0..4).zip(all.into_iter().cycle()).map(ruled)
 }
 
-async fn together(rig: &Rig, jobs: impl Iterator<Item = Job>) -> Vec<Vec<Event>> {
+pub async fn together(rig: &Rig, jobs: impl Iterator<Item = Job>) -> Vec<Vec<Event>> {
     let (mut streams, mut replies) = (Vec::new(), Vec::new());
     for job in jobs {
         streams.push(rig.handle.submit(job).await.unwrap());
@@ -36,7 +36,7 @@ async fn together(rig: &Rig, jobs: impl Iterator<Item = Job>) -> Vec<Vec<Event>>
     replies
 }
 
-async fn each_alone() -> Vec<Vec<Event>> {
+pub async fn each_alone() -> Vec<Vec<Event>> {
     let (rig, mut replies) = (Rig::start(None).await, Vec::new());
     rig.add(0, engine()).await;
     for job in jobs() {
