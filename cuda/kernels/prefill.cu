@@ -109,7 +109,7 @@ DEVICE void prepare_queries(const Arguments& a, const Shared& shared, const Tile
         UNROLL for (int i = 2 * PAIRED; i < PIECES; i++) keep(i, normed(i));
     }
     fence_before_barrier();
-    asm volatile("bar.sync %0, 128;" ::"r"(1 + warpgroup) : "memory");
+    meet(1 + warpgroup, 128);
 }
 
 // The running softmax of a thread's two rows.
