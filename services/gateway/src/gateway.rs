@@ -34,6 +34,8 @@ pub struct Gateway {
     pub max_request_bytes: usize,
     pub metrics: Arc<Requests>,
     heavy_work: HeavyWork,
+    /// Apart, so that grammars that are slow to compile hold up no long prompt.
+    grammar_work: HeavyWork,
 }
 
 /// Bounds the large requests that are worked on at once: one a core, and [`HEAVY_BYTES`] in all.
@@ -56,9 +58,18 @@ impl HeavyWork {
 impl Gateway {
     pub fn new(model: Model, cluster: Handle, max_request_bytes: usize) -> Self {
         let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
-        let (heavy_work, started) = (HeavyWork::new(cores), jiff::Timestamp::now().as_second());
+        let [heavy_work, grammar_work] = [cores; 2].map(HeavyWork::new);
+        let started = jiff::Timestamp::now().as_second();
         let metrics = Arc::new(Requests::new(&model.name));
-        Self { model: Arc::new(model), cluster, started, max_request_bytes, metrics, heavy_work }
+        Self {
+            model: Arc::new(model),
+            cluster,
+            started,
+            max_request_bytes,
+            metrics,
+            heavy_work,
+            grammar_work,
+        }
     }
 
     /// The most tokens in a prompt and its reply together. None while nothing can be served.
@@ -76,15 +87,14 @@ impl Gateway {
         if bytes <= INLINE_BYTES {
             return work(&self.model);
         }
-        self.compute_aside(bytes, work).await
+        self.compute_aside(self.heavy_work.admit(bytes).await, work).await
     }
 
     async fn compute_aside<T: Send + 'static>(
         &self,
-        bytes: usize,
+        permit: OwnedSemaphorePermit,
         work: impl FnOnce(&Model) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let permit = self.heavy_work.admit(bytes).await;
         let (model, span) = (self.model.clone(), tracing::Span::current());
         let task = tokio::task::spawn_blocking(move || {
             let _permit = permit;
@@ -98,7 +108,8 @@ impl Gateway {
         if let Some(grammar) = request.job.rules.grammar.clone() {
             let field = request.style.grammar_field;
             // However short it is, it may be slow to compile.
-            self.compute_aside(0, move |model| model.check_grammar(field, &grammar)).await?;
+            let permit = self.grammar_work.admit(grammar.len()).await;
+            self.compute_aside(permit, move |model| model.check_grammar(field, &grammar)).await?;
         }
         let prompts = std::mem::take(&mut request.prompts);
         let prompt_tokens = prompts.iter().map(|prompt| prompt.ids.len() as u32).sum();

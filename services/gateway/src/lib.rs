@@ -2,8 +2,7 @@
 //!
 //! Both protocols parse into one raw `Request`, which `request` validates into jobs in tokens, one
 //! for each choice. The coordinator's events come back through `transcript` and `turn` as one stream
-//! of deltas, which each protocol writes in its own shape.
-//! Load a [`Model`], then [`serve`] it.
+//! of deltas, which each protocol writes in its own shape. Load a [`Model`], then [`serve`] it.
 
 mod constraint;
 mod delta;

@@ -13,7 +13,7 @@ use serde_json::Value;
 use crate::error::{Error, Result};
 use crate::text::Tokenizer;
 use crate::turn::{END_THINK, THINK, Thinking};
-pub use tools::{ToolChoice, Tools};
+pub use tools::Tools;
 
 const MAX_GRAMMAR_BYTES: usize = 512 << 10;
 /// For regexes and for grammars as clients write them, which are the slowest to compile.

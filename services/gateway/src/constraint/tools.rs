@@ -4,17 +4,8 @@ use serde_json::{Map, Value, json};
 
 use super::{ANY, Lark, literal, schema};
 use crate::error::{Error, Result};
+use crate::text::ToolChoice;
 use crate::turn::{Body, Format, Offer};
-
-/// Whether the assistant calls a tool.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub enum ToolChoice {
-    #[default]
-    Auto,
-    None,
-    Required,
-    Named(String),
-}
 
 /// The tools that a turn may call, of which there is at least one.
 pub struct Tools<'a> {

@@ -6,10 +6,10 @@ use baton_proto::v1::prompt::Kind;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use crate::constraint::{Constraint, Shape, ToolChoice};
+use crate::constraint::{Constraint, Shape};
 use crate::error::{Error, Result};
 use crate::request::{Draw, Prompt, Request};
-use crate::text::{Conversation, Ending};
+use crate::text::{Conversation, Ending, ToolChoice};
 
 const OBJECTS: &str = "array of objects";
 

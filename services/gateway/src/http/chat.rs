@@ -3,10 +3,9 @@
 use serde_json::Value;
 
 use super::body::{Body, only_for};
-use crate::constraint::ToolChoice;
 use crate::error::{Error, Result};
 use crate::request::Prompt;
-use crate::text::{Conversation, Ending};
+use crate::text::{Conversation, Ending, ToolChoice};
 
 impl Body {
     pub fn chat(&mut self) -> Result<Prompt> {

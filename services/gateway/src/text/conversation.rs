@@ -3,7 +3,6 @@
 
 use serde_json::{Map, Value};
 
-use crate::constraint::ToolChoice;
 use crate::error::{Error, Result};
 
 pub type Message = Map<String, Value>;
@@ -19,6 +18,16 @@ pub struct Conversation {
     /// For the template, beside its own.
     pub variables: Map<String, Value>,
     pub ending: Ending,
+}
+
+/// Whether the assistant calls a tool.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum ToolChoice {
+    #[default]
+    Auto,
+    None,
+    Required,
+    Named(String),
 }
 
 /// Where the prompt stops.

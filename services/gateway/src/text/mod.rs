@@ -7,7 +7,7 @@ mod template;
 mod tokenizer;
 mod utf8;
 
-pub use conversation::{Conversation, Ending};
+pub use conversation::{Conversation, Ending, ToolChoice};
 pub use stop::Stops;
 pub use template::{Template, special_token};
 pub use tokenizer::Tokenizer;

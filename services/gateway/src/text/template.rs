@@ -5,9 +5,8 @@ use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind};
 use serde_json::Value;
 
-use super::conversation::{Conversation, Dialect, Ending, Message};
+use super::conversation::{Conversation, Dialect, Ending, Message, ToolChoice};
 use super::python_json::tojson;
-use crate::constraint::ToolChoice;
 use crate::error::{Error, Result};
 use crate::turn::{END_THINK, Format, THINK};
 
