@@ -61,12 +61,11 @@ struct Layer : Launch {
 // Where a value head's rate lies among the projected gates. Its time step is RATIO further.
 DEVICE int rate_column(int head) { return head / RATIO * 2 * RATIO + head % RATIO; }
 
-// Turns a token's projected gates into its rate and the binary logarithm of its decay.
+// Turns a token's projected time step into the binary logarithm of its decay.
 struct Gates {
     float speed, bias;
 
     DEVICE Gates(const Layer& layer, int head) : speed(LOG2_E * layer.decays[head]), bias(layer.time_biases[head]) {}
-    DEVICE static float rate(float x) { return reciprocal(1 + __expf(-x)); }
     DEVICE float log_decay(float x) const { return speed * (fmaxf(x + bias, 0) + log1pf(__expf(-fabsf(x + bias)))); }
 };
 

@@ -1,5 +1,5 @@
-// Joins the splits of each token whose attention was not left whole into a row for the output projection. One warp for each 128
-// channels, which share an FP8 scale.
+// Joins the splits of each token whose attention was not left whole into a row for the output
+// projection. One warp for each 128 channels, which share an FP8 scale.
 #include "layout.cuh"
 #include "step.cuh"
 

@@ -104,7 +104,7 @@ KERNEL __launch_bounds__(THREADS, 2) recur(ARGUMENTS a) {
     __syncthreads();
 
     float inverse_rms = rsqrtf(shared.total(STREAM_SQUARES) * (1.0f / HIDDEN) + NORM_EPS);
-    float rate = gates.rate(shared.total(RATE) * inverse_rms), decay = power_of_two(gates.log_decay(shared.total(TIME_STEP) * inverse_rms));
+    float rate = logistic(shared.total(RATE) * inverse_rms), decay = power_of_two(gates.log_decay(shared.total(TIME_STEP) * inverse_rms));
     float key_scale = inverse_length(shared.total(KEY_SQUARES)), query_scale = QUERY_SCALE * inverse_length(shared.total(QUERY_SQUARES));
     float by_key[2] = {}, by_query[2] = {}, change[2];
     UNROLL for (int j = 0; j < 16; j++) {

@@ -32,7 +32,7 @@ DEVICE void open_gates(const Arguments& a, u64 first_token, int tokens, int head
     UNROLL for (int i = 0; i < 2; i++) {
         int token = 2 * lane + i;
         const float* projected = a.gates + (first_token + min(token, tokens - 1)) * GATE_COLUMNS + rate_column(head);
-        float rate = gates.rate(projected[0]), log = gates.log_decay(projected[RATIO]);
+        float rate = logistic(projected[0]), log = gates.log_decay(projected[RATIO]);
         to.rates[token] = token < tokens ? rate : 0, logs[i] = token < tokens ? log : 0;
     }
     float through = logs[0] + logs[1];

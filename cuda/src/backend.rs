@@ -101,7 +101,9 @@ impl Cuda {
 
     /// Times the kernels of every step, which must then run one at a time. For a group of one.
     pub fn time_kernels(&mut self) -> Result<Timings> {
-        let stamps = Buffer::new(&self.gpu, 8 * 32 * (self.estimate.config.all_layers() + 1))?;
+        const LAYER_LAUNCHES: usize = 64;
+        let stamps =
+            Buffer::new(&self.gpu, 8 * LAYER_LAUNCHES * (self.estimate.config.all_layers() + 1))?;
         self.program.setting.stamps = Some(stamps.address());
         self.queue.graphs.clear();
         Ok(self.timing.insert((Timings::default(), stamps)).0.clone())
@@ -200,7 +202,10 @@ impl Backend for Cuda {
         let mut sizes: Vec<_> = (1..=limits.rows).rev().collect();
         sizes.dedup_by_key(|sequences| bucket(*sequences as usize));
         let decodes = sizes.into_iter().rev().map(|sequences| Shape { sequences, tokens: 1 });
-        std::iter::once(prefill).chain(decodes).collect()
+        // Only a chunk in a step of few tokens projects a recurrent layer's gates by `gemv`.
+        let short = self.estimate.config.recurrent;
+        let short = short.map(|_| Shape { sequences: 1, tokens: tokens.min(2) });
+        std::iter::once(prefill).chain(short).chain(decodes).collect()
     }
 
     fn launch(&mut self, step: &Step, forward: Forward<Self>) -> Result<()> {

@@ -127,11 +127,13 @@ fn check_shapes(config: &Config) -> Result<()> {
             (group <= 16, "at most 16 query heads to a KV head", group),
         ]),
     }
-    if let Some(Recurrent { key_dim, value_dim, taps, .. }) = config.recurrent {
+    if let Some(shape @ Recurrent { key_dim, value_dim, taps, .. }) = config.recurrent {
         needs.extend([
             (key_dim == 128, "a `linear_key_head_dim` of 128", key_dim),
             (value_dim == 128, "a `linear_value_head_dim` of 128", value_dim),
             (taps == 4, "a `linear_conv_kernel_dim` of 4", taps),
+            // `solve` keeps the gates of all of them in shared memory.
+            (shape.group() <= 16, "at most 16 value heads to a key head", shape.group()),
         ]);
     }
     match needs.iter().find(|(holds, ..)| !holds) {

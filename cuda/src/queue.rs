@@ -1,7 +1,7 @@
 //! Puts steps on the stream, two at a time, and takes their answers off it.
 //!
-//! A step in which every sequence decodes replays a graph. Any other lasts long enough for the host
-//! to launch its kernels one by one and stay ahead.
+//! A step in which every sequence decodes replays a graph, as does a latent model's short one. Any
+//! other lasts long enough for the host to launch its kernels one by one and stay ahead.
 
 use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
@@ -98,8 +98,13 @@ impl Cuda {
 
     /// Queues the draws of the step last launched, which left them out.
     pub(crate) fn enqueue_draws(&mut self, steerings: &[Steering]) -> Result<()> {
-        let (slot, _) = self.queue.in_flight.back_mut().ok_or_else(none_in_flight)?;
+        let (slot, done) = self.queue.in_flight.back().ok_or_else(none_in_flight)?;
         let reads = slot.logprobs.len();
+        // Pinning memory may wait for the device, which must not then be waiting for a peer.
+        if self.connection.is_some() && !slot.steerings.has_room(reads, steerings) {
+            self.wait(done)?;
+        }
+        let (slot, _) = self.queue.in_flight.back_mut().ok_or_else(none_in_flight)?;
         let address = slot.steerings.write(&self.gpu, reads, steerings)?;
         self.program.begin(Sizes { reads, ..Sizes::default() }, Keys::default());
         self.program.draw(address)?;

@@ -12,7 +12,6 @@ fn every_kernel_compiles_for_every_kind_of_head() {
         (Seeded::Qwen3MoeFp8, last_of_three),
         (Seeded::Qwen3NextFp8, Shard::ALONE),
         (Seeded::DeepSeekV3Fp8, Shard::ALONE),
-        (Seeded::Qwen3NextFp8, Shard::ALONE),
     ] {
         let folder = tempfile::tempdir().unwrap();
         model.write(folder.path()).unwrap();

@@ -63,6 +63,6 @@ constants! {
     LISTED_PAGES: usize = 496;
     /// Bytes that a block of `copy_pages` moves.
     COPIED_BYTES: usize = 8 << 10;
-    /// Threads in a block of `norm`, `per_head`, `widen` or `copy_pages`.
+    /// Threads in a block of `embed`, `norm`, `per_head`, `join_runs`, `widen` or `copy_pages`.
     PLAIN_THREADS: usize = 256;
 }

@@ -3,6 +3,7 @@
 use baton_model::{Dtype, ExpertGroups, Latent, Routing};
 
 use crate::rig::{Block, Shapes, Slice, rigs};
+use crate::ties::is_near_tie;
 
 /// Heads and routing as in Qwen3.
 pub const FP8: Shapes = Shapes {
@@ -126,8 +127,12 @@ pub fn compare(block: Block, all: &[Shapes], steps: &[Vec<Slice>]) {
                 .chunks(shapes.hidden)
                 .zip(want.chunks(shapes.hidden))
                 .zip(got.chunks(shapes.hidden));
-            let rows = rows
-                .map(|((before, want), got)| (distance(got, want) / distance(before, want)).abs());
+            let rows = rows.filter_map(|((before, want), got)| {
+                let error = (distance(got, want) / distance(before, want)).abs();
+                let may_differ = || matches!(block, Block::Experts) && is_near_tie(&shapes, before);
+                // Another last expert explains only part of a row, and never NaN.
+                (!((tolerance..0.5).contains(&error) && may_differ())).then_some(error)
+            });
             errors.push(rows.max_by(f32::total_cmp).unwrap_or(0.0));
         }
         println!("{block:?}, {:?} of width {}: {errors:.3?}", shapes.dtype, shapes.hidden);
@@ -169,10 +174,7 @@ fn routing_and_experts_match_the_cpu() {
 fn routing_in_groups_and_shared_experts_match_the_cpu() {
     // A factor on the logits changes which sigmoids win with their bias. At this width there is none.
     let [whole, odd] = [DEEPSEEK, DEEPSEEK_ODD].map(|shapes| Shapes { hidden: 128, ..shapes });
-    // Among 512 logits, about one token in a thousand has a tie in the bits that the GPU compares.
-    let mut steps = token_counts();
-    steps.retain(|step| step.iter().all(|slice| slice.positions.end < 2000));
-    compare(Block::Experts, &[whole, odd, GATED_SHARE], &steps);
+    compare(Block::Experts, &[whole, odd, GATED_SHARE], &token_counts());
 }
 
 /// Steps from lists of (row, new tokens), each row going on from where it was.

@@ -6,3 +6,4 @@ mod delta;
 mod edges;
 mod rig;
 mod sampling;
+mod ties;

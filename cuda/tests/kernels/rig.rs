@@ -134,6 +134,15 @@ impl Shapes {
         }
     }
 
+    pub fn norm(&self) -> Vec<f32> {
+        (0..self.hidden).map(|channel| [1.0, 0.5, 2.0][channel % 7 % 3]).collect()
+    }
+
+    pub fn router(&self) -> Weight {
+        let logits = self.routing.experts + usize::from(self.shared[1]);
+        weight("router", Dtype::Bf16, logits, self.hidden, 1.0)
+    }
+
     fn mlp(&self, name: usize) -> MlpWeights {
         let part = |part, rows, cols| weight(&format!("{part}{name}"), self.dtype, rows, cols, 1.0);
         let Self { hidden, inner, .. } = *self;
@@ -163,7 +172,6 @@ struct Layer<B: Backend> {
 impl<B: Backend> Layer<B> {
     fn new(shapes: &Shapes, device: &mut B) -> Result<Self> {
         let Shapes { dtype, vocab, hidden, heads: [heads, kv_heads, size], routing, .. } = *shapes;
-        let norm: Vec<_> = (0..hidden).map(|channel| [1.0, 0.5, 2.0][channel % 7 % 3]).collect();
         let (qkv, value) = match shapes.latent {
             Some(Latent { query_rank: 0, value, .. }) => {
                 (vec![("q", heads * 192), ("k", size)], value)
@@ -177,13 +185,13 @@ impl<B: Backend> Layer<B> {
             }
         };
         let qkv = qkv.into_iter().map(|(name, rows)| weight(name, dtype, rows, hidden, 0.8));
-        let [experts, logits] = shapes.shared.map(|more| routing.experts + usize::from(more));
+        let experts = routing.experts + usize::from(shapes.shared[0]);
         let bias = device.vector(&vector("bias", routing.experts, -0.5))?;
         let query = device.vector(&vector("query", size, 1.0))?;
         let key = device.vector(&vector("key", size, 1.0))?;
         Ok(Self {
             table: device.matrix(&[shapes.table()])?,
-            norm: device.vector(&norm)?,
+            norm: device.vector(&shapes.norm())?,
             qkv: device.matrix(&qkv.collect::<Vec<_>>())?,
             latent: shapes.latent.map(|latent| Self::latent(shapes, latent, device)).transpose()?,
             delta: shapes.recurrent.map(|shape| delta::layer(shapes, shape, device)).transpose()?,
@@ -191,7 +199,7 @@ impl<B: Backend> Layer<B> {
             head_norms: shapes.head_norms.then_some(HeadNorms { query, key }),
             output: device.matrix(&[weight("o", dtype, hidden, heads * value, 1.0)])?,
             dense: device.mlps(&[shapes.mlp(9999)])?,
-            router: device.matrix(&[weight("router", Dtype::Bf16, logits, hidden, 1.0)])?,
+            router: device.matrix(&[shapes.router()])?,
             experts: device
                 .mlps(&(0..experts).map(|expert| shapes.mlp(expert)).collect::<Vec<_>>())?,
             head: device.matrix(&[weight("head", Dtype::Bf16, vocab, hidden, 1.5)])?,
@@ -267,14 +275,8 @@ pub struct Rig<B: Backend> {
 
 /// The reference and the back end under test.
 pub fn rigs(shapes: &Shapes) -> (Rig<Cpu>, Rig<Cuda>) {
-    let config = shapes.config();
-    (
-        Rig::new(shapes, Cpu::new(&config, 1).unwrap()),
-        Rig::new(
-            shapes,
-            Cuda::new(&config, 0, 1).unwrap().with_fp8_cache(shapes.fp8_cache).unwrap(),
-        ),
-    )
+    let gpu = Cuda::new(&shapes.config(), 0, 1).unwrap().with_fp8_cache(shapes.fp8_cache).unwrap();
+    (Rig::new(shapes, Cpu::new(&shapes.config(), 1).unwrap()), Rig::new(shapes, gpu))
 }
 
 impl<B: Backend> Rig<B> {
