@@ -5,6 +5,7 @@ use std::collections::{HashMap, HashSet};
 use baton_model::{Config, Result};
 use rayon::prelude::*;
 
+use super::source::SOURCES;
 use super::{Kernel, Module};
 use crate::disk;
 use crate::driver::{self, Function, Gpu};
@@ -45,5 +46,5 @@ impl Library {
 fn cubin(module: Module, config: &Config) -> Result<Vec<u8>> {
     let source = module.source(config);
     let key = super::fingerprint()? + &source;
-    disk::cached("kernels", &key, || driver::compile(module.file(), &source, super::SOURCES))
+    disk::cached("kernels", &key, || driver::compile(module.file(), &source, SOURCES))
 }

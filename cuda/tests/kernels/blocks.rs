@@ -2,7 +2,8 @@
 
 use baton_model::{Dtype, ExpertGroups, Latent, Routing};
 
-use crate::rig::{Block, Shapes, Slice, rigs};
+use crate::layer::{Block, Shapes};
+use crate::rig::{Slice, rigs};
 use crate::ties::is_near_tie;
 
 /// Heads and routing as in Qwen3.

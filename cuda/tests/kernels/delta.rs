@@ -6,7 +6,8 @@ use baton_model::{
 };
 
 use crate::blocks::{FP8, compare, continuing};
-use crate::rig::{Block, Shapes, Slice, rigs};
+use crate::layer::{Block, Shapes};
+use crate::rig::{Slice, rigs};
 
 const HEADS: Recurrent = Recurrent {
     layers: 2,

@@ -3,7 +3,8 @@
 use baton_model::{Backend, Error, Page, Pick, Read, Routing, Span};
 
 use crate::blocks::{ALL, DEEPSEEK, FP8, distance};
-use crate::rig::{Block, Shapes, Slice, rigs};
+use crate::layer::{Block, Shapes};
+use crate::rig::{Slice, rigs};
 
 #[test]
 #[ignore = "needs a Hopper GPU"]

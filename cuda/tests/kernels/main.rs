@@ -4,6 +4,7 @@
 mod blocks;
 mod delta;
 mod edges;
+mod layer;
 mod rig;
 mod sampling;
 mod ties;

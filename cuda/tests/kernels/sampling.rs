@@ -3,7 +3,8 @@
 use baton_model::{Backend, Pick, Picked, Read, Sampling, Steering};
 
 use crate::blocks::FP8;
-use crate::rig::{Block, Shapes, Slice, rigs};
+use crate::layer::{Block, Shapes};
+use crate::rig::{Slice, rigs};
 
 /// At this width every normed value is exact in bf16, so both back ends see the same logits.
 const EXACT: Shapes = Shapes { hidden: 128, ..FP8 };

@@ -2,7 +2,7 @@
 
 use half::bf16;
 
-use crate::rig::Shapes;
+use crate::layer::Shapes;
 
 /// `row` is the token's residual stream. The norm's factor changes no ratio, so it is left out.
 pub fn is_near_tie(shapes: &Shapes, row: &[f32]) -> bool {
