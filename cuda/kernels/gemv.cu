@@ -92,8 +92,6 @@ struct alignas(16) Slot {
 template <int TOKENS>
 struct Product {
     static constexpr int ROWS = COMBINES ? TOKENS * TOP_K : TOKENS;
-    // Whether its activations leave room for another block beside it, to which it must leave registers too.
-    static constexpr bool SHARES = ROWS * STAGED_ROW <= 96 << 10;
     // Tiles whose warps' sums are kept before they are added up.
     static constexpr int BATCH = SINK == ADD ? 1 : TOKENS < 4 ? 8 / TOKENS : 2;
 
@@ -124,7 +122,7 @@ struct Product {
     // Brings the activations into shared memory, each 32 channels in the order that `multiply`
     // reads. Half a warp takes a span of 128 channels.
     DEVICE void stage(const Arguments& a, u8* staged, int tokens) {
-        constexpr int AT_ONCE = 2 * WARPS, ROUNDS = div_ceil(ROWS * SPANS, AT_ONCE), MOST = SINK != ADD ? 4 : SHARES ? 8 : 12;
+        constexpr int AT_ONCE = 2 * WARPS, ROUNDS = div_ceil(ROWS * SPANS, AT_ONCE), MOST = SINK == ADD ? 8 : 4;
         constexpr int IN_FLIGHT = ROUNDS < MOST ? ROUNDS : MOST;
         constexpr bool SAME_SPAN = AT_ONCE % SPANS == 0;
         u32 lane = threadIdx.x % 16, items = tokens * (ROWS / TOKENS) * SPANS;
@@ -295,7 +293,7 @@ DEVICE void gemv(const Arguments& a) {
     }
 }
 
-KERNEL __launch_bounds__(WARPS * 32, 1 + Product<1>::SHARES) gemv_1(ARGUMENTS a) { gemv<1>(a); }
-KERNEL __launch_bounds__(WARPS * 32, 1 + Product<2>::SHARES) gemv_2(ARGUMENTS a) { gemv<2>(a); }
-KERNEL __launch_bounds__(WARPS * 32, 1 + Product<4>::SHARES) gemv_4(ARGUMENTS a) { gemv<4>(a); }
-KERNEL __launch_bounds__(WARPS * 32, 1 + Product<8>::SHARES) gemv_8(ARGUMENTS a) { gemv<8>(a); }
+KERNEL __launch_bounds__(WARPS * 32, 2) gemv_1(ARGUMENTS a) { gemv<1>(a); }
+KERNEL __launch_bounds__(WARPS * 32, 2) gemv_2(ARGUMENTS a) { gemv<2>(a); }
+KERNEL __launch_bounds__(WARPS * 32, 2) gemv_4(ARGUMENTS a) { gemv<4>(a); }
+KERNEL __launch_bounds__(WARPS * 32, 2) gemv_8(ARGUMENTS a) { gemv<8>(a); }
