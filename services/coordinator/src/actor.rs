@@ -22,9 +22,17 @@ pub type Orders = mpsc::Sender<Result<Order, tonic::Status>>;
 
 type Accepted = (RequestId, mpsc::Receiver<Event>, watch::Receiver<Timing>);
 
+/// Whose a job is.
+pub enum Origin {
+    Client,
+    /// The queue is never too full for it, as it may be under way.
+    Standby {
+        open_ended: bool,
+    },
+}
+
 pub enum Command {
-    /// A job, and whether a standby has taken it already.
-    Submit(Job, bool, oneshot::Sender<Result<Accepted, Refusal>>),
+    Submit(Job, Origin, oneshot::Sender<Result<Accepted, Refusal>>),
     Cancel(RequestId),
     Join(WorkerId, Hello, Orders),
     Report(WorkerId, report::Kind),
@@ -79,9 +87,11 @@ impl Actor {
 
     fn obey(&mut self, command: Command) {
         match command {
-            Command::Submit(job, forwarded, reply) => {
-                let answer =
-                    if forwarded { self.cluster.admit(job) } else { self.cluster.submit(job) };
+            Command::Submit(job, origin, reply) => {
+                let answer = match origin {
+                    Origin::Client => self.cluster.submit(job),
+                    Origin::Standby { open_ended } => self.cluster.admit(job, open_ended),
+                };
                 let answer = answer.map(|(id, max_tokens)| {
                     let (reader, events) = mpsc::channel(max_tokens as usize + OTHER_EVENTS);
                     let (timer, timing) = watch::channel(Timing::default());

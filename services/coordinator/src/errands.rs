@@ -13,6 +13,7 @@ use tokio::sync::mpsc;
 use tokio::time::{MissedTickBehavior, interval};
 use tonic::{Status, Streaming};
 
+use crate::actor::Origin;
 use crate::{Event, Failure, Finish, Handle, Job, Timing};
 
 /// The most events in one message.
@@ -85,8 +86,10 @@ fn describe(cluster: &Handle, source: &str) -> Leader {
 async fn start(submit: Submit, cluster: &Handle) -> BoxStream<'static, Told> {
     let (request, stop_tokens) = (submit.id, submit.stop_tokens.clone());
     let told = move |event| Told { request, stop: None, event, timing: Timing::default() };
+    let open_ended = submit.forwarded.as_ref().is_some_and(|forwarded| forwarded.open_ended);
     // The standby has checked the job against the workers, so they must have been lost since.
-    let Ok(mut events) = cluster.submit_forwarded(Job::from(submit)).await else {
+    let Ok(mut events) = cluster.enqueue(Job::from(submit), Origin::Standby { open_ended }).await
+    else {
         return stream::iter([told(Event::End(Err(Failure::WorkerLost)))]).boxed();
     };
     let mut stop = None;

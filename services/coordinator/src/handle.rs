@@ -6,7 +6,7 @@ use std::task::{Context, Poll, ready};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio_stream::Stream;
 
-use crate::actor::Command;
+use crate::actor::{Command, Origin};
 use crate::{Event, Failure, Job, Refusal, Serving, Status, Timing};
 
 /// Submits jobs and watches the cluster. Cheap to clone.
@@ -20,17 +20,12 @@ pub struct Handle {
 impl Handle {
     /// Queues a job or refuses it, without waiting for any worker.
     pub async fn submit(&self, job: Job) -> Result<Events, Refusal> {
-        self.enqueue(job, false).await
+        self.enqueue(job, Origin::Client).await
     }
 
-    /// The same for a standby's job, for which the queue is never too full, as it may be under way.
-    pub(crate) async fn submit_forwarded(&self, job: Job) -> Result<Events, Refusal> {
-        self.enqueue(job, true).await
-    }
-
-    async fn enqueue(&self, job: Job, forwarded: bool) -> Result<Events, Refusal> {
+    pub(crate) async fn enqueue(&self, job: Job, origin: Origin) -> Result<Events, Refusal> {
         let (reply, answer) = oneshot::channel();
-        let command = Command::Submit(job, forwarded, reply);
+        let command = Command::Submit(job, origin, reply);
         self.mailbox.send(command).await.map_err(|_| Refusal::NotReady)?;
         let (id, events, timing) = answer.await.map_err(|_| Refusal::NotReady)??;
         Ok(Events { id, events, timing, mailbox: self.mailbox.clone(), ended: false })

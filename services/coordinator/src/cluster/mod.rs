@@ -175,7 +175,8 @@ impl Cluster {
         if leader.is_some_and(|leader| leader.queued >= limit.max(1)) {
             return Err(Refusal::QueueFull { limit });
         }
-        let (id, max_tokens) = self.admit(job)?;
+        let open_ended = job.max_tokens.is_none();
+        let (id, max_tokens) = self.admit(job, open_ended)?;
         if self.queue.len() > limit && self.queue.contains(&id) {
             self.end(id, None);
             return Err(Refusal::QueueFull { limit });
@@ -183,10 +184,10 @@ impl Cluster {
         Ok((id, max_tokens))
     }
 
-    /// The same, however long the queue is.
-    pub fn admit(&mut self, job: Job) -> Result<(RequestId, u32), Refusal> {
+    /// The same, however long the queue is. An `open_ended` job's `max_tokens` may be lowered.
+    pub fn admit(&mut self, job: Job, open_ended: bool) -> Result<(RequestId, u32), Refusal> {
         let context = self.admitted_context().ok_or(Refusal::NotReady)?;
-        let request = Request::new(job, context, self.outside.now)?;
+        let request = Request::new(job, open_ended, context, self.outside.now)?;
         let (id, max_tokens) = (self.submitted, request.tokens_left());
         self.submitted += 1;
         self.queue.insert(id, request.priority());

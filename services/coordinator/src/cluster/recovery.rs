@@ -72,10 +72,16 @@ impl Cluster {
         }
     }
 
-    /// Forgets an outage that is over, and a trial that is.
+    /// Forgets an outage that is over, and a trial that is. A context may have fallen for good, as in
+    /// a roll, so requests that can do with what there is wait no longer.
     pub(super) fn note_recovery(&mut self) {
         let context = self.context();
         self.outage.take_if(|outage| context >= Some(outage.context));
+        if let Some(context) = context.filter(|_| self.outage.is_some()) {
+            for id in self.queue.iter() {
+                self.requests.get_mut(id).expect("a queued request is live").shrink_to(context);
+            }
+        }
         self.on_trial.take_if(|id| {
             self.queue.contains(id) || !self.requests.get(id).is_some_and(|one| one.is_suspect())
         });

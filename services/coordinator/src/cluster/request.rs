@@ -21,6 +21,8 @@ pub struct Request {
     /// Its leading tokens that were not generated.
     prompt: usize,
     length: u32,
+    /// Whether its client set no limit, so that `length` is only the context that it found.
+    open_ended: bool,
     started: bool,
     /// The prompt's scores so far, until they are complete.
     scores: Vec<Picked>,
@@ -59,7 +61,8 @@ impl From<Submit> for Job {
             cache_salt,
             forwarded,
         } = submit;
-        let Forwarded { has_deadline, trace: headers } = forwarded.unwrap_or_default();
+        let Forwarded { has_deadline, trace: headers, open_ended: _ } =
+            forwarded.unwrap_or_default();
         let span = tracing::debug_span!(target: TRACE_TARGET, parent: None, "leader");
         trace::put_under(&span, |name| headers.get(name).cloned());
         Self {
@@ -80,20 +83,22 @@ impl From<Submit> for Job {
 }
 
 impl Request {
-    pub fn new(job: Job, context: u32, now: Duration) -> Result<Self, Refusal> {
-        let (prompt, output) = (job.prompt.len(), job.max_tokens.unwrap_or(1));
+    pub fn new(job: Job, open_ended: bool, context: u32, now: Duration) -> Result<Self, Refusal> {
+        let prompt = job.prompt.len();
+        let output = job.max_tokens.filter(|_| !open_ended).unwrap_or(1);
         if prompt == 0 {
             return Err(Refusal::EmptyPrompt);
         }
         if prompt + output as usize > context as usize {
             return Err(Refusal::TooLong { prompt, output, context });
         }
-        let length = job.max_tokens.map_or(context, |output| prompt as u32 + output);
+        let length = job.max_tokens.map_or(context, |most| context.min(prompt as u32 + most));
         Ok(Self {
             stage: (Stage::Queue, Stage::Queue.span(&job.span)),
             prompt: prompt.saturating_sub(job.generated as usize),
             job,
             length,
+            open_ended,
             started: false,
             scores: Vec::new(),
             seat: None,
@@ -134,6 +139,17 @@ impl Request {
     /// The most tokens that it may come to.
     pub fn length(&self) -> u32 {
         self.length
+    }
+
+    /// Makes do with a smaller context if it would have, had it arrived only now.
+    pub fn shrink_to(&mut self, context: u32) {
+        if self.may_shrink() && self.prompt < context as usize {
+            self.length = self.length.min(context);
+        }
+    }
+
+    fn may_shrink(&self) -> bool {
+        self.open_ended && self.tokens().len() == self.prompt
     }
 
     pub fn tokens_left(&self) -> u32 {
@@ -186,7 +202,8 @@ impl Request {
     pub fn forward(&mut self, id: RequestId) -> Submit {
         self.enter(Stage::Forward);
         let (has_deadline, trace) = (self.has_deadline(), trace::headers(&self.stage.1));
-        Submit { forwarded: Some(Forwarded { has_deadline, trace }), ..self.submit(id, false) }
+        let forwarded = Forwarded { has_deadline, trace, open_ended: self.may_shrink() };
+        Submit { forwarded: Some(forwarded), ..self.submit(id, false) }
     }
 
     /// What is left once another worker has computed `prompt` tokens and drawn the next.

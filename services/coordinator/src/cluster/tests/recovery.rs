@@ -95,7 +95,7 @@ fn a_replacement_with_another_checkpoint_is_refused_while_requests_wait_for_it()
 fn waiting_requests_go_by_priority_and_then_by_age() {
     let mut cluster = Cluster::of(&[64]);
     cluster.leave(A);
-    let ids =
-        [0, -1, 1, -1].map(|priority| cluster.admit(Job { priority, ..job([1], None) }).unwrap().0);
+    let ids = [0, -1, 1, -1]
+        .map(|priority| cluster.admit(Job { priority, ..job([1], None) }, true).unwrap().0);
     assert_eq!(submitted(&cluster.add(A, 64)), [ids[1], ids[3]]);
 }

@@ -71,6 +71,32 @@ fn the_last_group_drains_while_new_requests_wait_for_the_next() {
 }
 
 #[test]
+fn a_waiting_request_with_no_limit_of_its_own_takes_a_smaller_context_unless_it_has_begun() {
+    let mut cluster = Cluster::of(&[64]);
+    let (_, begun) = cluster.place_of(job([1], None));
+    cluster.say(A, begun, [output::Kind::Token(Default::default())]);
+    cluster.leave(A);
+    cluster.outside.settings.queue = 4;
+    let jobs = [job([1], Some(40)), job(0..32, None), job([1], None)];
+    let [_, _, open] = jobs.map(|job| cluster.submit(job).unwrap().0);
+    let Some(Action::Order(B, order::Kind::Submit(sent))) = cluster.add(B, 32).pop() else {
+        panic!("expected a placement");
+    };
+    assert_eq!((sent.id, sent.max_tokens, cluster.status().queued), (open, 31, 3));
+}
+
+#[test]
+fn a_standbys_request_with_no_limit_of_its_own_takes_the_leaders_smaller_context() {
+    let office = crate::Office::Standby { leader: None };
+    let mut standby = Cluster::new(Settings { office, ..Settings::default() });
+    standby.news(Default::default(), Some(Cluster::of(&[64]).status()));
+    standby.submit(job([1], None)).unwrap();
+    let (_, submit) = standby.placed();
+    let open_ended = submit.forwarded.as_ref().unwrap().open_ended;
+    assert_eq!(Cluster::of(&[32]).admit(submit.into(), open_ended), Ok((0, 31)));
+}
+
+#[test]
 fn a_stalled_groups_requests_move_before_any_rank_is_blamed() {
     let mut cluster = Cluster::group(ranks(2), &device(64));
     let (_, id) = cluster.place_of(job([1], None));

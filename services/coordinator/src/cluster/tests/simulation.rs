@@ -126,7 +126,7 @@ impl World {
             None => self.cluster.submit(job).unwrap(),
             Some(turn) => {
                 let submit =
-                    Request::new(job, u32::MAX, Duration::ZERO).unwrap().submit(turn, false);
+                    Request::new(job, false, u32::MAX, Duration::ZERO).unwrap().submit(turn, false);
                 let (tokens, rank) = (submit.max_tokens, turn as usize % self.schedulers.len());
                 self.schedulers[rank].submit(wire::request(submit)).unwrap();
                 (turn, tokens)
