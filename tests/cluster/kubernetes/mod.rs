@@ -10,11 +10,12 @@ mod server;
 use std::time::{Duration, Instant};
 
 use baton_tests::{Certificate, Collector, Signal, Via, agent, eventually, signal};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::greedy;
 use pod::{items, text};
 use release::Release;
+use server::path;
 
 const FAILOVER: Duration = Duration::from_secs(10);
 
@@ -50,13 +51,24 @@ fn one_gpu_fails_over_when_its_leader_dies_or_freezes_and_rolls_with_no_failed_r
         }
     }
 
+    // As `helm upgrade --force` would. Workers would never join a term that had started again.
+    release.under_load(|release| {
+        let lease = path("apis/coordination.k8s.io/v1", "leases/baton");
+        let term = release.lease()["leaseTransitions"].as_u64();
+        release.server.send("PATCH", &lease, &json!({ "spec": null }));
+        release.until("it is taken", |release| release.lease()["holderIdentity"].is_string());
+        assert!(release.lease()["leaseTransitions"].as_u64() > term);
+    });
+
     let key = release.server.secret("baton", "api-key");
     release.under_load(|release| release.upgrade("coordinator.options.max-queue=100"));
     assert_eq!((release.each("pid"), release.server.secret("baton", "api-key")), (workers, key));
     // With no GPU to spare, requests wait for the new worker.
     release.under_load(|release| release.upgrade("image.tag=next,options.max-sequences=5"));
     assert_eq!(release.each("total_rows"), [5]);
-    assert!(release.try_upgrade("model=another").stderr.contains("install another as another"));
+    for change in ["model=other", "revision=other"] {
+        assert!(release.try_upgrade(change).stderr.contains("other as another"));
+    }
 }
 
 #[test]

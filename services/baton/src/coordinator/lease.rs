@@ -35,6 +35,8 @@ pub struct Election {
     own: String,
     /// The term that this process won. A Lease in its name with another is a dead process's.
     won: Option<u64>,
+    /// The most changes of holder that it has seen, so that terms go on rising if the Lease is emptied.
+    transitions: i32,
     /// The Lease's version, and since when it has had that.
     seen: (Option<String>, Instant),
 }
@@ -54,7 +56,14 @@ impl Election {
     pub async fn open(name: &str, own: SocketAddr) -> Result<Self> {
         let client = kube::Client::try_default().await.context("--lease needs Kubernetes")?;
         let (leases, seen) = (Api::default_namespaced(client), (None, Instant::now()));
-        Ok(Self { leases, name: name.into(), own: own.to_string(), won: None, seen })
+        Ok(Self {
+            leases,
+            name: name.into(),
+            own: own.to_string(),
+            won: None,
+            transitions: 0,
+            seen,
+        })
     }
 
     /// Keeps the coordinator in the office that the Lease gives it. In a drain it hands the Lease over
@@ -140,6 +149,7 @@ impl Election {
         let (old, expired) =
             (lease.spec.take().unwrap_or_default(), self.seen.1.elapsed() > DURATION);
         let count = old.lease_transitions.unwrap_or(0);
+        self.transitions = self.transitions.max(count);
         let holder = old.holder_identity.clone().filter(|holder| !holder.is_empty());
         let holds = holder.as_ref() == Some(&self.own) && self.won == Some(term(&lease, count));
         let other = holder.filter(|holder| *holder != self.own);
@@ -154,7 +164,7 @@ impl Election {
             _ if takes => LeaseSpec {
                 holder_identity: Some(self.own.clone()),
                 lease_duration_seconds: Some(DURATION.as_secs() as i32),
-                lease_transitions: Some(count + 1),
+                lease_transitions: Some(self.transitions + 1),
                 acquire_time: now.clone(),
                 renew_time: now,
                 ..LeaseSpec::default()
