@@ -85,6 +85,16 @@ fn a_coordinator_refuses_new_work_and_finishes_its_streams() {
 }
 
 #[test]
+fn callers_that_say_nothing_do_not_hold_a_drain_up() {
+    let folder = Folder::of(Seeded::Llama);
+    let mut cluster = Cluster::up(folder.path(), &["--drain-timeout=600"]);
+    let _silent = [&cluster.http, &cluster.grpc].map(|port| TcpStream::connect(port).unwrap());
+    cluster.ask(Via::Http, &greedy(1, 20, 8));
+    signal(cluster.process.pid(), Signal::TERM);
+    assert!(cluster.process.wait().status.success());
+}
+
+#[test]
 fn streams_that_outlast_a_coordinators_drain_end_with_a_retryable_error() {
     let folder = Folder::of(Seeded::Llama);
     let mut cluster = Cluster::up(folder.path(), &["--drain-timeout=1"]);

@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use axum::serve::Listener;
 use futures::stream::{self, BoxStream, StreamExt};
+use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::time::timeout;
 use tokio_rustls::rustls::ServerConfig;
 use tokio_rustls::rustls::crypto::aws_lc_rs;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
@@ -18,6 +20,8 @@ use crate::StartError;
 
 /// How long a caller has for its handshake.
 const HANDSHAKE: Duration = Duration::from_secs(10);
+/// How long a connection is quiet before TCP asks whether the caller's host is still there.
+const KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duration::from_mins(1));
 
 /// They end when the port has closed.
 pub type Connections<T> = BoxStream<'static, T>;
@@ -26,11 +30,24 @@ pub type Connections<T> = BoxStream<'static, T>;
 pub fn plain(listener: TcpListener, drain: &CancellationToken) -> Connections<TcpStream> {
     let next = async |(mut listener, drain): (TcpListener, CancellationToken)| {
         let (connection, _) = drain.run_until_cancelled(Listener::accept(&mut listener)).await?;
-        // This fails only on a connection that has already closed.
+        // These fail only on a connection that has already closed.
         drop(connection.set_nodelay(true));
+        drop(SockRef::from(&connection).set_tcp_keepalive(&KEEPALIVE));
         Some((connection, (listener, drain)))
     };
     stream::unfold((listener, drain.clone()), next).boxed()
+}
+
+/// Those of `plain` that begin a handshake in time, and before `drain`. An HTTP/2 server waits for ever
+/// for one, even to shut down.
+pub fn heard(plain: Connections<TcpStream>, drain: CancellationToken) -> Connections<TcpStream> {
+    let hear = move |connection: TcpStream| {
+        drain.clone().run_until_cancelled_owned(async {
+            timeout(HANDSHAKE, connection.peek(&mut [0])).await.ok()?.ok()?;
+            Some(connection)
+        })
+    };
+    plain.map(hear).buffer_unordered(usize::MAX).filter_map(async |heard| heard?).boxed()
 }
 
 /// A certificate and its key.
@@ -63,7 +80,7 @@ impl Tls {
         let mut config = self.0.clone();
         config.alpn_protocols = vec![alpn.into()];
         let acceptor = TlsAcceptor::from(Arc::new(config));
-        let shake = move |connection| tokio::time::timeout(HANDSHAKE, acceptor.accept(connection));
+        let shake = move |connection| timeout(HANDSHAKE, acceptor.accept(connection));
         let shaken = plain.map(shake).buffer_unordered(usize::MAX);
         shaken.filter_map(async |outcome| outcome.ok()?.ok()).boxed()
     }

@@ -54,7 +54,7 @@ pub async fn serve(
     let closed = keys::guard(closed.into_axum_router(), keys, |why| Status::from(why).into_http());
     let server = Server::builder().add_routes(Routes::from(closed).add_service(health));
     // When the port closes, each client is told to make no more calls on its connection.
-    let plain = accept::plain(listener, drain);
+    let plain = accept::heard(accept::plain(listener, drain), drain.clone());
     let server = async {
         match tls {
             Some(tls) => {

@@ -8,6 +8,7 @@ mod keys;
 use std::sync::Arc;
 
 use baton_coordinator::Handle;
+use futures::FutureExt;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
@@ -49,7 +50,7 @@ pub async fn serve(model: Model, cluster: Handle, ports: Ports) -> Result<(), St
     let gateway = Arc::new(Gateway::new(model, cluster, max_request_bytes));
     let terms = Terms { keys: keys.into(), tls, drain };
     tokio::try_join!(
-        http::serve(gateway.clone(), http, &terms),
+        http::serve(gateway.clone(), http, &terms).map(Ok),
         grpc::serve(gateway, grpc, &terms)
     )?;
     Ok(())
