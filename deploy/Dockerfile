@@ -27,8 +27,9 @@ COPY --from=cuda /cuda/nvidia/nccl/lib/libnccl.so.2 /usr/local/lib/
 RUN ldconfig
 COPY --from=build /src/target/release/baton /usr/local/bin/baton
 USER 10001
+# NCCL needs the driver's management library, which comes with `utility`.
 ENV HOME=/home/baton \
-    NVIDIA_DRIVER_CAPABILITIES=compute \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     BATON_HTTP=0.0.0.0:8000 \
     BATON_GRPC=0.0.0.0:50051
 EXPOSE 8000 50051

@@ -1,5 +1,8 @@
 # A name on the Hugging Face hub, or a folder under /home/baton/.cache. It is fixed at installation.
 model: ibm-granite/granite-3.1-1b-a400m-instruct
+# A hub model's branch, tag or commit, which is fixed too. With a commit, a pod that starts later cannot
+# download other weights than the rest, for which it would be refused.
+revision: ""
 
 image:
   # Built from deploy/Dockerfile.
@@ -86,7 +89,7 @@ shutdown:
 
 networkPolicy:
   enabled: true
-  # Who may reach the public ports, as a policy's `from`. Anyone, if empty.
+  # Who may reach the public ports, as a policy's `from`, Prometheus included. Anyone, if empty.
   clients: []
 
 serviceMonitor:

@@ -26,6 +26,9 @@ app.kubernetes.io/component: {{ . }}
 {{/* The coordinator's arguments by which workers are set up. */}}
 {{- define "baton.shape" -}}
 - {{ .Values.model | quote }}
+{{- with .Values.revision }}
+- {{ print "--revision=" . | quote }}
+{{- end }}
 {{- range $role, $group := .Values.groups }}
 - --{{ if ne $role "both" }}{{ $role }}-{{ end }}
 {{- $group.tensorParallel | ternary "tensor-parallel" "ranks" }}={{ mul $group.hosts $group.ranksPerHost }}
@@ -33,9 +36,14 @@ app.kubernetes.io/component: {{ . }}
 {{- include "baton.options" .Values.options }}
 {{- end }}
 
-{{/* Arguments of both commands. By the rollout, a new worker waits for a coordinator of its shape. */}}
+{{/* By this a new worker waits for a coordinator of its shape. */}}
+{{- define "baton.rollout" -}}
+{{- include "baton.shape" . | sha256sum | trunc 10 -}}
+{{- end }}
+
+{{/* Arguments of both commands. */}}
 {{- define "baton.arguments" -}}
-- --rollout={{ include "baton.shape" . | sha256sum | trunc 10 }}
+- --rollout={{ include "baton.rollout" . }}
 - --advertise=$(POD_IP)
 - --probes=0.0.0.0:8081
 - --drain-timeout={{ .Values.shutdown.drainSeconds }}

@@ -1,9 +1,10 @@
 {{- $name := include "baton.name" . }}
 {{- $own := list . "coordinator" }}
+{{- $model := list .Values.model .Values.revision | compact | join "@" }}
 {{- with lookup "apps/v1" "Deployment" .Release.Namespace (print $name "-coordinator") }}
 {{- $served := index .metadata.annotations "baton/model" }}
-{{- if ne $served $.Values.model }}
-{{- fail (print "this release serves " $served "; install " $.Values.model " as another, and move the clients to it") }}
+{{- if ne $served $model }}
+{{- fail (print "this release serves " $served "; install " $model " as another, and move the clients to it") }}
 {{- end }}
 {{- end }}
 apiVersion: apps/v1
@@ -12,7 +13,7 @@ metadata:
   name: {{ $name }}-coordinator
   labels: {{- include "baton.labels" $own | nindent 4 }}
   annotations:
-    baton/model: {{ .Values.model | quote }}
+    baton/model: {{ quote $model }}
 spec:
   replicas: {{ .Values.coordinator.replicas }}
   # A leader can hand over only to a coordinator that is running.

@@ -19,7 +19,8 @@ spec:
         - worker
         - --coordinator={{ include "baton.name" $root }}-internal:50052
         - --role={{ last . }}
-        - --group=$(GROUP)
+        {{- /* A LeaderWorkerSet's new pods have the key of the old, whose group they must not join. */}}
+        - --group=$(GROUP)-{{ include "baton.rollout" $root }}
         - --rank={{ $spread | ternary "$(HOST)" "0" }}
         - --processes={{ $group.ranksPerHost }}
         - --device={{ $worker.device }}
@@ -74,7 +75,7 @@ spec:
   startupPolicy: LeaderCreated
   leaderWorkerTemplate:
     size: {{ $group.hosts }}
-    # When one pod is lost the others keep their weights.
+    # When one pod is lost the others keep their weights, unless it is the first, which owns them.
     restartPolicy: None
     workerTemplate: {{- include "baton.worker" $own | nindent 6 }}
   {{- else }}
