@@ -40,6 +40,8 @@ fn a_workers_streams_finish_while_new_ones_go_elsewhere_and_move_if_they_take_to
             if replays == 0 {
                 cluster.until(2, "draining");
                 leaving.until_probes([true, false, true]);
+            } else {
+                eventually("it has left", || (cluster.workers().len() == 1).then_some(()));
             }
             other = Some([start(1, 0), start(1, 1)]);
             cluster.ask(Via::Grpc, &greedy(4, 20, 8));
