@@ -1,8 +1,12 @@
 //! The seeded checkpoints against what transformers computes from them.
 
-use baton_model::seeded::Seeded;
+use baton_model::seeded::{Recorded, Seeded};
 
 use super::*;
+
+fn recorded(model: Seeded) -> Recorded {
+    model.recorded(concat!(env!("CARGO_MANIFEST_DIR"), "/recorded").as_ref()).unwrap()
+}
 
 fn assert_close(model: Seeded, got: f32, recorded: f32) {
     assert!((got - recorded).abs() < 2e-4, "{model:?} gives {got}, transformers {recorded}");
@@ -11,7 +15,7 @@ fn assert_close(model: Seeded, got: f32, recorded: f32) {
 #[test]
 fn every_architecture_scores_a_prompt_as_transformers_does() {
     for model in Seeded::ALL {
-        let recorded = model.recorded().unwrap();
+        let recorded = recorded(model);
         let picks = score_alone(&model.draft(), &recorded.prompt);
         assert_eq!(picks.len(), recorded.prompt_logprobs.len());
         for (picked, &logprob) in picks.iter().zip(&recorded.prompt_logprobs) {
@@ -23,7 +27,7 @@ fn every_architecture_scores_a_prompt_as_transformers_does() {
 #[test]
 fn every_architecture_generates_what_transformers_does() {
     for model in Seeded::ALL {
-        let (recorded, mut engine) = (model.recorded().unwrap(), engine(&model.draft(), 2));
+        let (recorded, mut engine) = (recorded(model), engine(&model.draft(), 2));
         let mut sequence = Sequence::new(1, 0..8);
         let mut offset = recorded.prompt.len() as u32 - 1;
         let mut input = Input::Tokens(recorded.prompt);

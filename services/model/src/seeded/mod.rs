@@ -120,9 +120,8 @@ impl Seeded {
         Draft::new(self)
     }
 
-    /// Reads the recording from the repository's `tests/fixtures/seeded`.
-    pub fn recorded(self) -> crate::Result<Recorded> {
-        let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/seeded");
-        crate::read_json(&fixtures.join(self.name()).with_extension("json"))
+    /// Reads its recording from the folder `dir`.
+    pub fn recorded(self, dir: &Path) -> crate::Result<Recorded> {
+        crate::read_json(&dir.join(self.name()).with_extension("json"))
     }
 }
