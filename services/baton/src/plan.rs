@@ -58,8 +58,9 @@ pub fn run(options: &cli::Plan) -> Result<()> {
     println!("  Workspaces  {:>10}", gib(workspace_bytes));
     println!("  KV cache    {:>10}  {pages} pages, {cache_tokens} tokens", gib(cache_bytes));
     if state_bytes > 0 {
+        let slots = rows + snapshots;
         println!(
-            "  State       {:>10}  for each sequence, and {snapshots} snapshots",
+            "  State       {:>10}  {slots} slots, {snapshots} for snapshots",
             gib(state_bytes)
         );
     }
