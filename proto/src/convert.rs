@@ -132,45 +132,28 @@ impl From<cluster::Read> for model::Read {
 
 impl From<model::Rules> for cluster::Rules {
     fn from(rules: model::Rules) -> Self {
-        let model::Rules {
-            presence_penalty,
-            frequency_penalty,
-            repetition_penalty,
-            min_tokens,
-            ..
-        } = rules;
         let (biased_tokens, biases) = rules.logit_bias.into_iter().unzip();
-        let grammar = rules.grammar.as_deref().map(Into::into);
         Self {
-            presence_penalty,
-            frequency_penalty,
-            repetition_penalty,
+            presence_penalty: rules.presence_penalty,
+            frequency_penalty: rules.frequency_penalty,
+            repetition_penalty: rules.repetition_penalty,
             biased_tokens,
             biases,
-            min_tokens,
-            grammar,
+            min_tokens: rules.min_tokens,
+            grammar: rules.grammar.as_deref().map(Into::into),
         }
     }
 }
 
 impl From<cluster::Rules> for model::Rules {
     fn from(rules: cluster::Rules) -> Self {
-        let cluster::Rules {
-            presence_penalty,
-            frequency_penalty,
-            repetition_penalty,
-            min_tokens,
-            ..
-        } = rules;
-        let logit_bias = rules.biased_tokens.into_iter().zip(rules.biases).collect();
-        let grammar = rules.grammar.map(Into::into);
         Self {
-            presence_penalty,
-            frequency_penalty,
-            repetition_penalty,
-            logit_bias,
-            min_tokens,
-            grammar,
+            presence_penalty: rules.presence_penalty,
+            frequency_penalty: rules.frequency_penalty,
+            repetition_penalty: rules.repetition_penalty,
+            logit_bias: rules.biased_tokens.into_iter().zip(rules.biases).collect(),
+            min_tokens: rules.min_tokens,
+            grammar: rules.grammar.map(Into::into),
         }
     }
 }
