@@ -125,6 +125,30 @@ fn impossible_requests_are_refused_and_their_neighbours_are_unharmed() {
 }
 
 #[test]
+fn a_short_grammar_that_would_take_all_memory_is_refused_and_a_large_plain_one_is_not() {
+    let folder = Folder::of(Seeded::Llama);
+    let cluster = Cluster::up(folder.path(), &[]);
+    let ask = |constraint| {
+        let body = with(&greedy(1, 20, 2), json!({ "structured_outputs": constraint }));
+        cluster.try_ask(Via::Http, &body)
+    };
+    // It doubles at each level as it is compiled.
+    let either = json!([{ "type": "object" }, { "type": "object", "required": ["a"] }]);
+    let schema =
+        (0..28).fold(json!({}), |a, _| json!({ "anyOf": either, "properties": { "a": a } }));
+    // It compiles at once, and a worker would meet its run of optional parts only later.
+    let doubled: String = (0..17).map(|at| format!("A{}: A{at} A{at}\n", at + 1)).collect();
+    let grammar = format!("start: B\nB: /q{{60}}/ A17 /b/\nA0: /a?/\n{doubled}");
+    for constraint in [json!({ "json": schema }), json!({ "grammar": grammar })] {
+        let refused = ask(constraint).unwrap_err();
+        assert!(refused.status == "400" && refused.message.contains("256 MiB"), "{refused:?}");
+    }
+    let properties = (0..500).map(|at| (format!("p{at}"), json!({ "type": "string" })));
+    ask(json!({ "json": { "properties": serde_json::Map::from_iter(properties) } })).unwrap();
+    cluster.returns_to_baseline();
+}
+
+#[test]
 fn a_full_queue_refuses_more_and_finishes_what_it_holds() {
     let folder = Folder::of(Seeded::Llama);
     let cluster = Cluster::up(folder.path(), &["--max-sequences=1", "--max-queue=2"]);

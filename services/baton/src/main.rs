@@ -13,6 +13,7 @@ mod source;
 mod status;
 mod terminal;
 mod traces;
+mod trial;
 mod up;
 mod worker;
 
@@ -26,6 +27,9 @@ use signals::until_signal;
 use traces::Traces;
 
 fn main() -> ExitCode {
+    if std::env::args_os().nth(1).is_some_and(|first| first == trial::ARGUMENT) {
+        return trial::run();
+    }
     keep_nccl_out_of_shared_memory();
     allow_many_connections();
     let Err(error) = run(Cli::read()) else { return ExitCode::SUCCESS };

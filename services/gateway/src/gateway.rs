@@ -109,7 +109,7 @@ impl Gateway {
             let field = request.style.grammar_field;
             // However short it is, it may be slow to compile.
             let permit = self.grammar_work.admit(grammar.len()).await;
-            self.compute_aside(permit, move |model| model.check_grammar(field, &grammar)).await?;
+            self.compute_aside(permit, move |model| model.checker.check(field, &grammar)).await?;
         }
         let prompts = std::mem::take(&mut request.prompts);
         let prompt_tokens = prompts.iter().map(|prompt| prompt.ids.len() as u32).sum();

@@ -24,7 +24,7 @@ mod turn;
 
 pub use error::StartError;
 pub use listen::*;
-pub use model::Model;
+pub use model::{Model, Trial};
 
 /// By default, the largest HTTP body or gRPC message that is read: room for two million ids.
 pub const MAX_REQUEST_BYTES: usize = 16 << 20;

@@ -2,27 +2,30 @@
 //! the same code by which a worker follows it. Every call may take milliseconds. An error in
 //! compiling may quote the grammar; a [`Matcher`]'s never quotes it or the output.
 
+mod trial;
+
+use std::collections::HashMap;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, Weak};
 use std::thread::{Builder, scope};
 
 use baton_model::read_json;
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{ParserFactory, token_bytes_from_tokenizer_json};
+pub use trial::rehearse;
 
 const TOO_COMPLEX: &str = "it is too complex to follow, or no token fits it";
-/// The compiler recurses along chains of rules, references and properties, so its stack must grow
-/// with the grammar: an overflow would abort the process. Only what is touched takes memory.
-const STACK_BYTES: usize = 8 << 20;
-const STACK_BYTES_PER_BYTE: usize = 2048;
-/// A run of optional parts takes time and memory by its square, before any of the library's limits.
-const MAX_OPTIONAL_PARTS: usize = 8192;
+const UNPOISONED: &str = "the compiler panics on a thread of its own";
+
+/// Filled by the first of those who want one grammar at the same time.
+type Compiled = Mutex<Option<Result<llguidance::Matcher, String>>>;
 
 /// Compiles grammars for one vocabulary.
 pub struct Grammars {
     factory: ParserFactory,
     vocab: usize,
+    compiling: Mutex<HashMap<String, Weak<Compiled>>>,
 }
 
 /// A grammar, and how far an output has come in it.
@@ -44,7 +47,7 @@ impl Grammars {
         let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
         let mut factory = ParserFactory::new_simple(&tokens).map_err(unfit)?;
         factory.quiet().limits_mut().verbose_errors = false;
-        Ok(Self { factory, vocab })
+        Ok(Self { factory, vocab, compiling: Mutex::default() })
     }
 
     /// Refuses a grammar that is malformed, too large, or that no output can begin.
@@ -52,19 +55,42 @@ impl Grammars {
         self.matcher(lark)?.peek().map(drop)
     }
 
-    /// A matcher that has taken no token.
+    /// A matcher that has taken no token. Callers at the same time, as for the choices of one
+    /// request, share the work.
     pub fn matcher(&self, lark: &str) -> Result<Matcher, String> {
-        if lark.matches(['?', '*']).count() + lark.matches("{0,").count() > MAX_OPTIONAL_PARTS {
-            return Err(format!("it has over {MAX_OPTIONAL_PARTS} of `?`, `*` and `{{0,`"));
-        }
+        let compiled = self.share(lark);
+        let mut compiled = compiled.lock().expect(UNPOISONED);
+        let matcher = compiled.get_or_insert_with(|| self.compile(lark)).as_ref()?.deep_clone();
+        Ok(Matcher { matcher, vocab: self.vocab })
+    }
+
+    fn share(&self, lark: &str) -> Arc<Compiled> {
+        let mut compiling = self.compiling.lock().expect(UNPOISONED);
+        compiling.retain(|_, compiled| compiled.strong_count() > 0);
+        let entry = compiling.entry(lark.into()).or_default();
+        let compiled = entry.upgrade().unwrap_or_default();
+        *entry = Arc::downgrade(&compiled);
+        compiled
+    }
+
+    fn compile(&self, lark: &str) -> Result<llguidance::Matcher, String> {
         let compile = || self.factory.create_parser(TopLevelGrammar::from_lark(lark.into()));
-        let thread = Builder::new().stack_size(STACK_BYTES + lark.len() * STACK_BYTES_PER_BYTE);
+        let thread = Builder::new().stack_size(stack_bytes(lark));
         let parser = scope(|scope| {
             let compiled = thread.spawn_scoped(scope, compile).map_err(explain)?.join();
             compiled.or(Err(TOO_COMPLEX))?.map_err(explain)
-        })?;
-        Ok(Matcher { matcher: llguidance::Matcher::new(Ok(parser)), vocab: self.vocab })
+        });
+        // The library catches its own panics, and tells of each with a backtrace.
+        let plain =
+            |cause: String| if cause.starts_with("panic") { TOO_COMPLEX.into() } else { cause };
+        Ok(llguidance::Matcher::new(Ok(parser.map_err(plain)?)))
     }
+}
+
+/// The compiler recurses along chains of rules, references and properties, so its stack must grow
+/// with the grammar: an overflow would abort the process. Only what is touched takes memory.
+fn stack_bytes(lark: &str) -> usize {
+    (8 << 20) + lark.len() * 2048
 }
 
 /// What may follow an output.
@@ -158,12 +184,23 @@ mod tests {
     }
 
     #[test]
+    fn matchers_made_at_the_same_time_are_compiled_once_and_move_apart() {
+        let (grammars, lark) = (grammars(), r#"start: "ab""#);
+        let waiting = grammars.share(lark);
+        let mut first = grammars.matcher(lark).unwrap();
+        assert!(waiting.lock().unwrap().is_some());
+        first.take(&[3 + u32::from(b'a')]).unwrap();
+        let mut second = grammars.matcher(lark).unwrap();
+        assert_ne!(allowed(&first.peek().unwrap()), allowed(&second.peek().unwrap()));
+    }
+
+    #[test]
     fn a_bad_grammar_is_refused_with_its_cause() {
         let grammars = grammars();
         for (lark, cause) in [
             ("start: nothing", "nothing"),
             ("start: /(/", "regex"),
-            (&format!("start: /{}b/", "a?b*c{0,2}".repeat(3000)), "over 8192"),
+            (&format!("start: {}", r#""a"{5,} "#.repeat(40_000)), "too complex"),
             (r#"start: %json {"$ref": "other.json"}"#, "other.json"),
             (r#"start: %json {"type": "integer", "minimum": 2, "maximum": 1}"#, "minimum"),
         ] {

@@ -97,7 +97,8 @@ impl Front {
         let elected = matches!(settings.office, Office::Standby { .. });
         // First, so that workers load their weights while the tokenizer is built.
         let coordinator = Coordinator::start(settings, ports.internal)?;
-        let model = spawn_blocking(move || Model::load(&folder, name)).await??;
+        let model =
+            spawn_blocking(move || Model::load(&folder, name, crate::trial::objection)).await??;
         let (drain, drain_timeout) = (ports.public.drain.clone(), options.lifecycle.drain_timeout);
         let gateway = tokio::spawn(baton_gateway::serve(model, coordinator.handle(), ports.public));
         tokio::spawn(show(coordinator.handle(), ports.probes, elected, drain.clone()));

@@ -1,12 +1,11 @@
 //! What the gateway knows of the served model: its name, its text and its publisher's defaults.
 
 mod defaults;
+mod grammars;
 
 use std::io::ErrorKind;
 use std::path::Path;
-use std::sync::LazyLock;
 
-use baton_grammar::Grammars;
 use baton_model::{Config, read_json};
 use serde_json::Value;
 
@@ -14,8 +13,8 @@ use crate::error::{Error, Result, StartError};
 use crate::request::Draw;
 use crate::text::{Template, Tokenizer, special_token};
 use defaults::Defaults;
-
-type Lazy<T> = LazyLock<T, Box<dyn FnOnce() -> T + Send>>;
+use grammars::Checker;
+pub use grammars::Trial;
 
 /// A checkpoint without its weights.
 pub struct Model {
@@ -25,8 +24,7 @@ pub struct Model {
     pub(crate) tokenizer: Tokenizer,
     pub(crate) template: Option<Template>,
     pub(crate) eos: Vec<u32>,
-    /// Loaded by the first request that needs them, which blocks for up to a second.
-    pub(crate) grammars: Lazy<Result<Grammars, String>>,
+    pub(crate) checker: Checker,
     /// For requests that set none, as is `max_tokens`.
     pub(crate) defaults: Draw,
     pub(crate) max_tokens: Option<u32>,
@@ -35,13 +33,12 @@ pub struct Model {
 impl Model {
     /// Reads the tokenizer, chat template and generation defaults in `folder`. Requests call the
     /// model `name`. Blocks for as long as the tokenizer takes to build, a fraction of a second.
-    pub fn load(folder: &Path, name: impl Into<String>) -> Result<Self, StartError> {
+    pub fn load(folder: &Path, name: impl Into<String>, trial: Trial) -> Result<Self, StartError> {
         let vocab = Config::read(folder)?.vocab as u32;
         let path = folder.join("tokenizer.json");
         let json = read_text(&path).map_err(|error| StartError::file(&path, error))?;
         let tokenizer = Tokenizer::parse(&json).map_err(|error| StartError::file(&path, error))?;
-        let owned = folder.to_owned();
-        let grammars = Lazy::new(Box::new(move || Grammars::load(&owned, vocab as usize)));
+        let checker = Checker::new(folder, vocab as usize, trial);
         let settings = optional_json(&folder.join("tokenizer_config.json"))?;
         let template = template(folder, &settings)?;
 
@@ -56,7 +53,7 @@ impl Model {
             tokenizer,
             template,
             eos,
-            grammars,
+            checker,
             defaults,
             max_tokens,
         })
@@ -84,21 +81,6 @@ impl Model {
         let Some(id) = ids.into_iter().find(|&&id| id >= self.vocab) else { return Ok(()) };
         let cause = format!("the id {id} is outside the vocabulary of {} tokens", self.vocab);
         Err(Error::invalid(field, cause))
-    }
-
-    /// Compiles a grammar as a worker will. Blocks.
-    pub(crate) fn check_grammar(&self, field: &str, lark: &str) -> Result<()> {
-        let grammars = self.grammars.as_ref().map_err(|cause| Error::invalid(field, cause))?;
-        grammars.check(lark).map_err(|cause| {
-            // What follows quotes Lark that the client did not write.
-            let quoted = |line: &&str| {
-                line.trim_start()
-                    .split_once(" | ")
-                    .is_some_and(|(number, _)| number.parse::<u32>().is_ok())
-            };
-            let lines: Vec<_> = cause.lines().take_while(|line| !quoted(line)).collect();
-            Error::invalid(field, lines.join("\n"))
-        })
     }
 
     pub(crate) fn template(&self) -> Result<&Template> {

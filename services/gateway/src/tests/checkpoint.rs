@@ -77,7 +77,8 @@ pub fn load(files: &Value) -> Result<Model, StartError> {
         std::fs::write(folder.path().join(name), text).unwrap();
     }
     // The grammars are read before the folder goes.
-    Model::load(folder.path(), NAME).inspect(|model| assert!(model.grammars.is_ok()))
+    Model::load(folder.path(), NAME, |_| Ok(None))
+        .inspect(|model| assert!(model.checker.grammars.is_ok()))
 }
 
 pub fn model() -> Model {

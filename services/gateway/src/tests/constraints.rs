@@ -21,7 +21,7 @@ fn model_with(signs: &str) -> Arc<Model> {
 
 fn matcher(model: &Model, body: &Value) -> Matcher {
     let grammar = validate(model, body).unwrap().job.rules.grammar.unwrap();
-    model.grammars.as_ref().unwrap().matcher(&grammar).unwrap()
+    model.checker.grammars.as_ref().unwrap().matcher(&grammar).unwrap()
 }
 
 #[track_caller]
