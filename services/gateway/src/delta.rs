@@ -68,6 +68,11 @@ pub struct Usage {
 }
 
 impl Delta {
+    /// Its log-probabilities, alternatives included.
+    pub fn score_count(&self) -> usize {
+        self.prompt_scores.iter().chain(&self.scores).map(|score| 1 + score.top.len()).sum()
+    }
+
     /// Adds the delta that follows this one in its choice.
     pub fn append(&mut self, next: Self) {
         self.echo.push_str(&next.echo);

@@ -9,8 +9,9 @@ use futures::stream::{SelectAll, select_all};
 use futures::{Stream, StreamExt};
 
 use crate::delta::{Delta, Usage};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::metrics::Meter;
+use crate::request::MAX_SCORES;
 use crate::transcript::Transcript;
 
 /// One choice's deltas. The last item has a finish or is an error. Dropping it cancels the job.
@@ -93,7 +94,13 @@ impl Generation {
     /// Each choice whole, in order, and what the last delta said of the whole reply.
     pub async fn join(mut self) -> Result<(Vec<Delta>, Usage, Option<Timing>)> {
         let mut choices = vec![Delta::default(); self.counted.len()];
+        let mut scores = 0;
         while let Some(delta) = self.next().await.transpose()? {
+            scores += delta.score_count();
+            if scores > MAX_SCORES {
+                let cause = format!("a reply that is not streamed may hold at most {MAX_SCORES}");
+                return Err(Error::invalid("logprobs", cause));
+            }
             choices[delta.index as usize].append(delta);
         }
         Ok((choices, self.usage, self.timing))

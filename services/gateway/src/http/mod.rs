@@ -91,9 +91,7 @@ async fn complete(State(gateway): Shared, route: Route, body: Body) -> Result<Re
 
 /// About what a whole choice comes to.
 fn written_bytes(choice: &Delta) -> usize {
-    let scores = choice.prompt_scores.iter().chain(&choice.scores);
-    let scores: usize = scores.map(|score| 1 + score.top.len()).sum();
-    choice.echo.len() + choice.ids.len() + scores * SCORE_BYTES
+    choice.echo.len() + choice.ids.len() + choice.score_count() * SCORE_BYTES
 }
 
 fn json_reply(json: Vec<u8>) -> Response {

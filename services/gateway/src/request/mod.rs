@@ -2,31 +2,25 @@
 //! reaches the coordinator but through [`Request::validate`].
 
 mod draw;
+mod limits;
 mod prompt;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use baton_coordinator::Job;
-use baton_model::MAX_TOP_LOGPROBS;
 use serde_json::Value;
 
 use crate::constraint::{self, Constraint, Draft, Tools};
 use crate::error::{Error, Result};
 use crate::model::Model;
+use crate::text::Stops;
 use crate::transcript::Style;
 use crate::turn::Thinking;
 pub use draw::Draw;
+pub use limits::{MAX_CHOICES, MAX_SCORES};
 pub use prompt::{Prompt, Tokenized};
 
-const MAX_N: usize = 128;
-/// Over all the prompts of a batch.
-pub const MAX_CHOICES: usize = 1024;
-const MAX_STOPS: usize = 64;
-/// For a stop string or a cache salt.
-const MAX_STRING_BYTES: usize = 1024;
-const MAX_STOP_TOKENS: usize = 256;
-const MAX_BIASES: usize = 1024;
 /// Enough to ban a token or to force it.
 const LARGEST_BIAS: f32 = 100.0;
 
@@ -87,6 +81,13 @@ impl Request {
         };
         let tokenize = |prompt: &Prompt| prompt.tokenize(model, self.add_special_tokens);
         let prompts = self.prompts.iter().map(tokenize).collect::<Result<Vec<_>>>()?;
+        self.check_products(&prompts)?;
+        let prompt_logprobs = self.prompt_alternatives();
+        if let (Some(tools), Some(text)) = (&tools, &prompts[0].text)
+            && !model.template()?.prints_tools
+        {
+            tools.check_known(text)?;
+        }
         let thinking = match &prompts[0].text {
             Some(text) if chat.is_some() && model.template()?.thinks => Thinking::after(text),
             _ => Thinking::No,
@@ -108,7 +109,6 @@ impl Request {
             }
             (grammar_field, rules.grammar) = (field, Some(lark.into()));
         }
-        let prompt_logprobs = self.prompt_logprobs.or(self.logprobs.filter(|_| self.echo));
         let job = Job {
             prompt: Vec::new(),
             generated: 0,
@@ -123,9 +123,9 @@ impl Request {
             has_deadline: false,
             span: tracing::Span::current(),
         };
-        let Self { n, seed, stop: stops, include_stop, skip_special_tokens, echo, .. } = self;
+        let Self { n, seed, stop, include_stop, skip_special_tokens, echo, .. } = self;
         let style = Style {
-            stops,
+            stops: Stops::new(&stop),
             include_stop,
             skip_special_tokens,
             echo,
@@ -136,46 +136,9 @@ impl Request {
         Ok(Valid { prompts, n: n.unwrap_or(1), job, seed, style: style.into() })
     }
 
-    /// The checks that need no model.
-    fn check_limits(&self) -> Result<()> {
-        let refuse = |field: &str, fault: bool, cause: &str| {
-            if fault { Err(Error::invalid(field, cause)) } else { Ok(()) }
-        };
-        let (n, prompts) = (self.n.unwrap_or(1) as usize, self.prompts.len());
-        let is_chat = self.prompts.iter().any(|prompt| prompt.chat().is_some());
-        refuse("prompt", prompts == 0, "is required")?;
-        refuse("batch", is_chat && prompts > 1, "may hold only text and ids")?;
-        refuse("n", n == 0, "must be at least 1")?;
-        let scored = self.echo || self.prompt_logprobs.is_some();
-        let cause = "must be at least 1, unless `echo` or `prompt_logprobs` is set";
-        refuse("max_tokens", self.max_tokens == Some(0) && !scored, cause)?;
-        let over = self.max_tokens.is_some_and(|most| self.min_tokens > most);
-        refuse("min_tokens", over, "must be at most `max_tokens`")?;
-        let unknown = self.logit_bias.values().any(|bias| bias.is_nan());
-        refuse("logit_bias", unknown, "must hold numbers")?;
-        refuse("cache_salt", self.cache_salt.as_deref() == Some(""), "must not be empty")?;
-
-        let (top, asked) = (MAX_TOP_LOGPROBS.into(), |count: Option<u32>| count.unwrap_or(0) as _);
-        let longest_stop = self.stop.iter().map(String::len).max().unwrap_or(0);
-        let salt = self.cache_salt.as_ref().map_or(0, String::len);
-        let logprobs = if is_chat { "top_logprobs" } else { "logprobs" };
-        let limits = [
-            ("n", n, MAX_N, "choices"),
-            ("prompt", n * prompts, MAX_CHOICES, "choices in a batch"),
-            (logprobs, asked(self.logprobs), top, "alternatives"),
-            ("prompt_logprobs", asked(self.prompt_logprobs), top, "alternatives"),
-            ("stop", self.stop.len(), MAX_STOPS, "strings"),
-            ("stop", longest_stop, MAX_STRING_BYTES, "bytes in a string"),
-            ("stop_token_ids", self.stop_token_ids.len(), MAX_STOP_TOKENS, "ids"),
-            ("logit_bias", self.logit_bias.len(), MAX_BIASES, "ids"),
-            ("cache_salt", salt, MAX_STRING_BYTES, "bytes"),
-        ];
-        match limits.into_iter().find(|(_, count, limit, _)| count > limit) {
-            Some((field, _, limit, unit)) => {
-                Err(Error::invalid(field, format!("is over the limit of {limit} {unit}")))
-            }
-            None => Ok(()),
-        }
+    /// How many come with each token of a prompt, if those are scored.
+    fn prompt_alternatives(&self) -> Option<u32> {
+        self.prompt_logprobs.or(self.logprobs.filter(|_| self.echo))
     }
 }
 

@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use super::checkpoint::*;
 use super::http::Call;
 use super::rig::Rig;
+use crate::request::MAX_SCORES;
 
 async fn chunks(mut call: Call) -> Vec<Value> {
     assert_eq!(call.status().await, 200);
@@ -66,6 +67,20 @@ async fn each_choice_of_a_stream_has_one_role_and_one_finish_and_usage_comes_las
 }
 
 #[tokio::test]
+async fn a_plain_reply_with_too_many_log_probabilities_fails_and_frees_its_job() {
+    let rig = Rig::start().await;
+    let mut worker = rig.join_with(1, 1 << 20).await;
+    let call = Call::post(&rig, chat(json!({ "logprobs": true, "top_logprobs": 20 }))).await;
+    let job = worker.accept().await;
+    for _ in 0..=MAX_SCORES / 21 / 1000 {
+        worker.generate(&job, &[1; 1000]);
+    }
+    worker.expect_cancel(&job).await;
+    let (status, reply) = call.whole().await;
+    assert_eq!(json!([status, reply["error"]["param"]]), json!([400, "logprobs"]));
+}
+
+#[tokio::test]
 async fn a_choice_that_fails_or_is_refused_ends_the_reply_and_frees_the_others() {
     let rig = Rig::start().await;
     let mut worker = rig.join_with(2, 64).await;
@@ -89,7 +104,7 @@ async fn a_choice_that_fails_or_is_refused_ends_the_reply_and_frees_the_others()
 #[tokio::test]
 async fn reasoning_and_a_call_that_is_cut_short_have_their_own_fields_streamed_or_not() {
     let mut files = files();
-    files["chat_template.jinja"] = "<think>".into();
+    files["chat_template.jinja"] = "{# tools #}<think>".into();
     let rig = Rig::serving(load(&files).unwrap()).await;
     let mut worker = rig.join().await;
     let body = chat(json!({ "tools": [{ "type": "function", "function": { "name": "f" } }] }));

@@ -1,27 +1,32 @@
 //! Stop strings over text that arrives in pieces. Text is held only while it might be the start of
 //! a stop, no part of a matched stop is released, and the result does not depend on the pieces.
 
-/// Finds the first stop string to be completed; of several completed together, the longest.
+use std::sync::Arc;
+
+/// Finds the first stop string to be completed; of several completed together, the longest. Clones
+/// share their tables.
+#[derive(Clone)]
 pub struct Stops {
     searches: Vec<Search>,
     held: String,
 }
 
 /// A Knuth-Morris-Pratt search, which costs the same for each byte however long the stop is.
+#[derive(Clone)]
 struct Search {
-    stop: Vec<u8>,
+    stop: Arc<[u8]>,
     /// For each prefix of the stop, by its last index: its longest proper suffix that is a prefix.
-    borders: Vec<usize>,
+    borders: Arc<Vec<usize>>,
     /// How much of the stop the text now ends with.
     matched: usize,
 }
 
 impl Search {
     fn new(stop: &str) -> Self {
-        let mut search = Self { stop: stop.into(), borders: vec![0], matched: 0 };
+        let mut search = Self { stop: stop.as_bytes().into(), borders: vec![0].into(), matched: 0 };
         for index in 1..search.stop.len() {
             search.advance(search.stop[index]);
-            search.borders.push(search.matched);
+            Arc::make_mut(&mut search.borders).push(search.matched);
         }
         Self { matched: 0, ..search }
     }

@@ -26,6 +26,8 @@ pub struct Template {
     pub calls: &'static Format,
     /// Whether it may reason before it answers.
     pub thinks: bool,
+    /// Whether it tells the model of a request's tools.
+    pub prints_tools: bool,
 }
 
 impl Template {
@@ -62,7 +64,8 @@ impl Template {
             environment.add_template_owned(name, as_transformers_reads(source))?;
         }
         let thinks = default.contains(THINK) || default.contains(END_THINK);
-        Ok(Some(Self { environment, calls: Format::of(tool_use), thinks }))
+        let prints_tools = tool_use.contains("tools");
+        Ok(Some(Self { environment, calls: Format::of(tool_use), thinks, prints_tools }))
     }
 
     /// The prompt, from the first dialect of the messages that the template takes.

@@ -21,8 +21,8 @@ const DELTA_TOKENS: usize = 1024;
 
 /// What a request says of how its tokens become a reply.
 pub struct Style {
-    /// None is empty.
-    pub stops: Vec<String>,
+    /// They have seen no text.
+    pub stops: Stops,
     pub include_stop: bool,
     pub skip_special_tokens: bool,
     pub echo: bool,
@@ -65,7 +65,7 @@ impl Transcript {
             stop_tokens: job.stop_tokens.clone(),
             min_tokens: job.rules.min_tokens,
             utf8: Utf8::default(),
-            stops: Stops::new(&style.stops),
+            stops: style.stops.clone(),
             reader: Reader::new(style.thinking, style.offer.clone()),
             scratch: Default::default(),
             prompt: (style.echo || job.prompt_logprobs.is_some()).then(prompt),
