@@ -63,3 +63,19 @@ fn unquoted(cause: &str) -> String {
     };
     cause.lines().take_while(|line| !quoted(line)).collect::<Vec<_>>().join("\n")
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tests::checkpoint::model;
+
+    #[test]
+    fn a_grammar_is_tried_until_it_has_passed() {
+        let mut checker = model().checker;
+        let [good, bad] = ["start: /a/", "start: nothing"];
+        assert!(checker.check("f", good).is_ok() && checker.check("f", bad).is_err());
+        checker.trial = |_| Ok(Some("tried".into()));
+        assert_eq!(checker.check("f", good), Ok(()));
+        assert_eq!(checker.check("f", bad), Err(Error::invalid("f", "tried")));
+    }
+}

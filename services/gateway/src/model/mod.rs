@@ -16,6 +16,9 @@ use defaults::Defaults;
 use grammars::Checker;
 pub use grammars::Trial;
 
+/// For ids that are turned into text, of which one may be hundreds of bytes.
+const MAX_TEXT_BYTES: usize = 16 << 20;
+
 /// A checkpoint without its weights.
 pub struct Model {
     pub(crate) name: String,
@@ -91,6 +94,10 @@ impl Model {
     /// The text of the ids in `field`, special tokens included.
     pub(crate) fn detokenize(&self, field: &str, ids: &[u32]) -> Result<String> {
         self.check_ids(field, ids)?;
+        if ids.iter().map(|&id| self.tokenizer.bytes(id).len()).sum::<usize>() > MAX_TEXT_BYTES {
+            let cause = format!("stand for over the limit of {} MiB of text", MAX_TEXT_BYTES >> 20);
+            return Err(Error::invalid(field, cause));
+        }
         self.tokenizer.decode(ids).map_err(|error| Error::invalid(field, error))
     }
 }

@@ -1,7 +1,7 @@
 //! The gateway on a made-up checkpoint: its parts alone, then both protocols over loopback in front
 //! of a real coordinator, whose one worker says what each test tells it to.
 
-mod checkpoint;
+pub mod checkpoint;
 mod choices;
 mod constraints;
 mod grpc;

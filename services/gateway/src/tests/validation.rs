@@ -158,6 +158,7 @@ fn a_bad_or_unsupported_field_is_refused_by_name() {
     ];
     let for_chats = [
         ("messages", json!([])),
+        ("messages", json!(vec![json!({ "role": "developer", "content": "" }); 1025])),
         ("prompt", json!("a")),
         ("echo", json!(true)),
         ("logprobs", json!(1)),
@@ -187,6 +188,12 @@ fn tools_that_the_template_omits_pass_if_a_message_names_them_or_a_call_is_force
         let body = chat(json!({ "tools": tools("unheard_of"), "tool_choice": choice }));
         assert!(validate(&model(), &body).is_ok());
     }
+}
+
+#[test]
+fn ids_that_stand_for_too_much_text_are_not_decoded() {
+    let refusal = model().detokenize("tokens", &vec![THINK; 2_400_000]).unwrap_err();
+    assert!(refusal.message().contains("16 MiB"), "{refusal}");
 }
 
 #[test]

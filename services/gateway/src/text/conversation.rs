@@ -5,6 +5,9 @@ use serde_json::{Map, Value};
 
 use crate::error::{Error, Result};
 
+/// DeepSeek's templates join them in time that grows with their number times their size.
+const MAX_SYSTEM_MESSAGES: usize = 1024;
+
 pub type Message = Map<String, Value>;
 
 /// Messages and tools in OpenAI's shape.
@@ -84,6 +87,10 @@ impl Conversation {
             normalize(message, dialect).map_err(|(key, cause)| {
                 Error::invalid(format!("messages[{index}].{key}"), cause)
             })?;
+        }
+        if messages.iter().filter(|of| of["role"] == "system").count() > MAX_SYSTEM_MESSAGES {
+            let cause = format!("is over the limit of {MAX_SYSTEM_MESSAGES} system messages");
+            return Err(Error::invalid("messages", cause));
         }
         Ok(messages)
     }
