@@ -12,6 +12,9 @@ const CLOSE_MARGIN: f32 = 0.05;
 /// The bound on the mean distance of log-probabilities from those recorded.
 const MEAN_ERROR: f32 = 0.03;
 
+/// How Granite's calls begin. A reply has them apart from its text.
+const TOOL_CALL: &str = "<tool_call>";
+
 /// One model's recording.
 #[derive(Deserialize)]
 pub struct Golden {
@@ -79,7 +82,12 @@ impl Golden {
         let name = &case.name;
         assert_eq!(first.prompt_tokens as usize, case.prompt_ids.len(), "{name}");
         assert_eq!(first.completion_tokens as usize, first.ids.len(), "{name}");
-        if first.ids == case.token_ids {
+        if first.ids == case.token_ids && case.text.starts_with(TOOL_CALL) {
+            let recorded: Value = serde_json::from_str(&case.text[TOOL_CALL.len()..]).unwrap();
+            let call = |[name, arguments]: &[String; 2]| json!({ "name": name, "arguments": arguments.parse::<Value>().unwrap() });
+            assert_eq!(first.calls.iter().map(call).collect::<Value>(), recorded, "{name}");
+            assert_eq!((first.text.as_str(), first.finish.as_str()), ("", "tool_calls"), "{name}");
+        } else if first.ids == case.token_ids {
             assert_eq!((&first.text, &first.finish), (&case.text, &case.finish_reason), "{name}");
         }
         let (mut reply, mut at, mut errors) = (first.clone(), 0, Vec::new());

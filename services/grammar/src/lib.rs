@@ -4,12 +4,12 @@
 
 mod trial;
 
-use std::collections::HashMap;
 use std::path::Path;
 use std::sync::{Arc, Mutex, Weak};
 use std::thread::{Builder, scope};
 
 use baton_model::read_json;
+use dashmap::DashMap;
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{ParserFactory, token_bytes_from_tokenizer_json};
@@ -25,7 +25,7 @@ type Compiled = Mutex<Option<Result<llguidance::Matcher, String>>>;
 pub struct Grammars {
     factory: ParserFactory,
     vocab: usize,
-    compiling: Mutex<HashMap<String, Weak<Compiled>>>,
+    compiling: DashMap<String, Weak<Compiled>>,
 }
 
 /// A grammar, and how far an output has come in it.
@@ -47,7 +47,7 @@ impl Grammars {
         let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
         let mut factory = ParserFactory::new_simple(&tokens).map_err(unfit)?;
         factory.quiet().limits_mut().verbose_errors = false;
-        Ok(Self { factory, vocab, compiling: Mutex::default() })
+        Ok(Self { factory, vocab, compiling: DashMap::new() })
     }
 
     /// Refuses a grammar that is malformed, too large, or that no output can begin.
@@ -65,9 +65,8 @@ impl Grammars {
     }
 
     fn share(&self, lark: &str) -> Arc<Compiled> {
-        let mut compiling = self.compiling.lock().expect(UNPOISONED);
-        compiling.retain(|_, compiled| compiled.strong_count() > 0);
-        let entry = compiling.entry(lark.into()).or_default();
+        self.compiling.retain(|_, compiled| compiled.strong_count() > 0);
+        let mut entry = self.compiling.entry(lark.into()).or_default();
         let compiled = entry.upgrade().unwrap_or_default();
         *entry = Arc::downgrade(&compiled);
         compiled

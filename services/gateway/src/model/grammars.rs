@@ -1,12 +1,12 @@
 //! The check of a request's grammar, before any worker sees it.
 
-use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::path::Path;
-use std::sync::{LazyLock, Mutex};
+use std::sync::LazyLock;
 
 use baton_grammar::Grammars;
+use dashmap::DashSet;
 
 use crate::error::{Error, Result};
 
@@ -23,7 +23,7 @@ pub struct Checker {
     pub grammars: Lazy<Result<Grammars, String>>,
     trial: Trial,
     /// Hashes under `key`, which no client knows.
-    passed: Mutex<HashSet<u64>>,
+    passed: DashSet<u64>,
     key: RandomState,
 }
 
@@ -31,14 +31,13 @@ impl Checker {
     pub fn new(folder: &Path, vocab: usize, trial: Trial) -> Self {
         let folder = folder.to_owned();
         let grammars = Lazy::new(Box::new(move || Grammars::load(&folder, vocab)));
-        Self { grammars, trial, passed: Mutex::default(), key: RandomState::new() }
+        Self { grammars, trial, passed: DashSet::new(), key: RandomState::new() }
     }
 
     /// Compiles a new grammar as a worker will, if its trial allows. Blocks.
     pub fn check(&self, field: &str, lark: &str) -> Result<()> {
-        let passed = || self.passed.lock().expect("nothing panics with the lock");
         let hash = self.key.hash_one(lark);
-        if passed().contains(&hash) {
+        if self.passed.contains(&hash) {
             return Ok(());
         }
         let grammars = self.grammars.as_ref().map_err(|cause| Error::invalid(field, cause))?;
@@ -47,11 +46,10 @@ impl Checker {
             return Err(Error::invalid(field, cause));
         }
         grammars.check(lark).map_err(|cause| Error::invalid(field, unquoted(&cause)))?;
-        let mut passed = passed();
-        if passed.len() == REMEMBERED {
-            passed.clear();
+        if self.passed.len() >= REMEMBERED {
+            self.passed.clear();
         }
-        passed.insert(hash);
+        self.passed.insert(hash);
         Ok(())
     }
 }
