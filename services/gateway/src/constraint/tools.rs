@@ -52,19 +52,6 @@ impl<'a> Tools<'a> {
         matches!(self.choice, ToolChoice::Required | ToolChoice::Named(_))
     }
 
-    /// For a template that leaves tools out: refuses them if the model would never hear of them.
-    pub fn check_known(&self, prompt: &str) -> Result<()> {
-        let name = self.functions[0].name;
-        if self.must_call() || prompt.contains(name) {
-            return Ok(());
-        }
-        let cause = format!(
-            "this model's chat template leaves them out, so it would never hear of `{name}`; \
-             describe them in a message, or force a call with `tool_choice`"
-        );
-        Err(Error::invalid("tools", cause))
-    }
-
     pub fn any_strict(&self) -> bool {
         self.functions.iter().any(|function| function.strict)
     }

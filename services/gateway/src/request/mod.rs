@@ -83,11 +83,6 @@ impl Request {
         let prompts = self.prompts.iter().map(tokenize).collect::<Result<Vec<_>>>()?;
         self.check_products(&prompts)?;
         let prompt_logprobs = self.prompt_alternatives();
-        if let (Some(tools), Some(text)) = (&tools, &prompts[0].text)
-            && !model.template()?.prints_tools
-        {
-            tools.check_known(text)?;
-        }
         let thinking = match &prompts[0].text {
             Some(text) if chat.is_some() && model.template()?.thinks => Thinking::after(text),
             _ => Thinking::No,

@@ -15,8 +15,7 @@ use crate::Model;
 /// Its template has `signs` in a comment, and prints the last message.
 fn model_with(signs: &str) -> Arc<Model> {
     let mut files = files();
-    files["chat_template.jinja"] =
-        format!("{{# tools {signs} #}}{{{{ messages[-1].content }}}}").into();
+    files["chat_template.jinja"] = format!("{{# {signs} #}}{{{{ messages[-1].content }}}}").into();
     load(&files).unwrap().into()
 }
 
@@ -85,9 +84,7 @@ fn reasoning_is_left_free_and_the_answer_after_it_is_not() {
 #[test]
 fn a_model_that_may_choose_is_held_to_a_strict_tool_or_to_the_format_of_its_text() {
     let body = |strict, more| merged(chat(json!({ "tools": [tool("f", strict)] })), more);
-    assert!(
-        validate(&model_with(QWEN), &body(false, json!({}))).unwrap().job.rules.grammar.is_none()
-    );
+    assert!(validate(&model(), &body(false, json!({}))).unwrap().job.rules.grammar.is_none());
     for (signs, call) in [
         (QWEN, "Well.<tool_call>\n{\"name\": \"f\", \"arguments\": {\"f\": true}}\n</tool_call>"),
         (GRANITE, r#"Well.<|tool_call|>[{"name": "f", "arguments": {"f": true}}]"#),

@@ -105,7 +105,6 @@ fn a_bad_or_unsupported_field_is_refused_by_name() {
         ("n", json!({ "prompt": vec![1; 140_000], "n": 128 })),
         ("prompt_logprobs", json!({ "prompt": vec![1; 2000], "n": 128, "prompt_logprobs": 20 })),
         ("logprobs", json!({ "prompt": vec![1; 2000], "n": 128, "logprobs": 20, "echo": true })),
-        ("tools", chat(json!({ "tools": [{ "function": { "name": "unheard_of" } }] }))),
         ("prompt_logprobs", chat(json!({ "prompt_logprobs": 1, "stream": true }))),
         ("tools[0].function.name", chat(json!({ "tools": [{ "type": "web_search" }] }))),
         ("response_format.type", chat(json!({ "response_format": { "type": "structural_tag" } }))),
@@ -177,16 +176,6 @@ fn a_bad_or_unsupported_field_is_refused_by_name() {
             matches!(&refusal, Some(Error::Invalid { field, .. }) if field == name),
             "{body}: {refusal:?}"
         );
-    }
-}
-
-#[test]
-fn tools_that_the_template_omits_pass_if_a_message_names_them_or_a_call_is_forced() {
-    let tools = |name| json!([{ "function": { "name": name } }]);
-    assert!(validate(&model(), &chat(json!({ "tools": tools("hi") }))).is_ok());
-    for choice in ["required", "none"] {
-        let body = chat(json!({ "tools": tools("unheard_of"), "tool_choice": choice }));
-        assert!(validate(&model(), &body).is_ok());
     }
 }
 

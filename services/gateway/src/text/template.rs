@@ -26,8 +26,6 @@ pub struct Template {
     pub calls: &'static Format,
     /// Whether it may reason before it answers.
     pub thinks: bool,
-    /// Whether it tells the model of a request's tools.
-    pub prints_tools: bool,
 }
 
 impl Template {
@@ -64,8 +62,7 @@ impl Template {
             environment.add_template_owned(name, as_transformers_reads(source))?;
         }
         let thinks = default.contains(THINK) || default.contains(END_THINK);
-        let prints_tools = tool_use.contains("tools");
-        Ok(Some(Self { environment, calls: Format::of(tool_use), thinks, prints_tools }))
+        Ok(Some(Self { environment, calls: Format::of(tool_use), thinks }))
     }
 
     /// The prompt, from the first dialect of the messages that the template takes.
