@@ -174,10 +174,10 @@ impl Election {
                 return Ok(Office::Standby { leader: other });
             }
         };
-        let won =
-            spec.holder_identity.as_ref().and(spec.lease_transitions).map(|it| term(&lease, it));
+        let held = spec.holder_identity.as_ref().and(spec.lease_transitions);
+        let won = held.map(|count| term(&lease, count));
         self.leases.replace(&self.name, &post, &Lease { spec: Some(spec), ..lease }).await?;
-        self.won = won;
+        (self.won, self.transitions) = (won, self.transitions.max(held.unwrap_or(0)));
         Ok(won.map_or(Office::Standby { leader: None }, |term| Office::Leader { term }))
     }
 }
