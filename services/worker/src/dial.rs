@@ -13,7 +13,7 @@ use tonic::metadata::MetadataValue;
 use tonic::transport::Endpoint;
 use tonic::{Code, Status, Streaming};
 
-use crate::link::{FIRST_RETRY, root_cause};
+use crate::link::{self, FIRST_RETRY};
 use crate::{Error, Settings};
 
 /// Reports that may wait to be sent. Beyond that, steps are merged into one report.
@@ -126,6 +126,6 @@ pub fn explain(status: Status) -> Result<String, Error> {
             Err(Error::Refused(status.message().into()))
         }
         Code::Unimplemented => Err(Error::Refused("that port is not the one for workers".into())),
-        _ => Ok(std::error::Error::source(&status).map_or(status.message().into(), root_cause)),
+        _ => Ok(link::explain(status)),
     }
 }

@@ -88,6 +88,11 @@ fn hello(settings: &Settings, door: &Door, held: &Held) -> Hello {
     }
 }
 
-pub fn root_cause(error: &dyn std::error::Error) -> String {
+/// What a peer said, or what kept it from saying anything.
+pub fn explain(status: tonic::Status) -> String {
+    std::error::Error::source(&status).map_or_else(|| status.message().into(), root_cause)
+}
+
+fn root_cause(error: &dyn std::error::Error) -> String {
     error.source().map_or_else(|| error.to_string(), root_cause)
 }

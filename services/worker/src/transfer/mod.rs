@@ -22,6 +22,7 @@ use baton_proto::v1::cluster::Cache;
 use baton_scheduler::Loans;
 use tonic::Status;
 
+use crate::link::explain;
 pub use lender::lend;
 pub use puller::Puller;
 
@@ -76,10 +77,4 @@ fn to_pages(numbers: &[u32]) -> Vec<Page> {
 /// Bytes in some heads of one page. Never zero, so that it can divide.
 fn page_bytes(store: &dyn PageStore, heads: &Range<usize>) -> usize {
     (store.layout().head_bytes * heads.len()).max(1)
-}
-
-/// What a peer said, or what kept it from saying anything.
-fn explain(status: Status) -> String {
-    std::error::Error::source(&status)
-        .map_or_else(|| status.message().into(), crate::link::root_cause)
 }
