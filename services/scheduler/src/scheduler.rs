@@ -42,7 +42,9 @@ pub struct Scheduler {
     /// Prefilled, and kept for another worker to pull.
     parked: BTreeMap<RequestId, Holding>,
     /// Adopted, and waiting for their pages.
-    incoming: BTreeMap<RequestId, (Sequence, Holding)>,
+    incoming: BTreeMap<RequestId, Running>,
+    /// The one of those that is to start early.
+    early: Option<RequestId>,
     /// Whether the last adoption was refused.
     saturated: bool,
     /// The request last denied admission, and the cache's count of releases at that time.
@@ -66,6 +68,7 @@ impl Scheduler {
             loans: Loans::default(),
             parked: BTreeMap::new(),
             incoming: BTreeMap::new(),
+            early: None,
             saturated: false,
             denied: None,
             preemptions: 0,
@@ -106,8 +109,9 @@ impl Scheduler {
     /// Forgets a request with no output, and says whether it was there. If it was adopted, nothing
     /// may still be writing to its pages.
     pub fn release(&mut self, id: RequestId) -> bool {
-        let incoming = self.incoming.remove(&id).map(|(_, holding)| holding);
-        if let Some(holding) = incoming.or_else(|| self.parked.remove(&id)) {
+        if let Some(running) = self.take_incoming(id) {
+            self.retire(running);
+        } else if let Some(holding) = self.parked.remove(&id) {
             self.cache.release(holding);
         } else if let Some(at) = self.running.iter().position(|run| run.sequence.request.id == id) {
             self.evict(at);
@@ -132,6 +136,7 @@ impl Scheduler {
         for running in self.running.iter_mut().filter(|running| running.decodes()) {
             batch.add(running, &mut self.cache);
         }
+        self.add_early(&mut batch);
         let mut seated = 0..self.running.len();
         while !batch.budget.is_spent()
             && let Some(next) = seated.next().or_else(|| self.admit())

@@ -121,6 +121,11 @@ impl Running {
         !self.held && (self.prefill..self.sequence.goal).contains(&self.planned)
     }
 
+    /// Forgets the chunks that have been planned.
+    pub fn rewind(&mut self) {
+        (self.planned, self.listed) = (self.computed, 0);
+    }
+
     pub fn decode(&mut self, page_tokens: u32) -> Chunk {
         self.chunk(Input::Sampled, vec![self.draw(0)], page_tokens)
     }

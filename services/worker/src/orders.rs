@@ -73,6 +73,7 @@ impl Outfit {
                 | Order::Cancel(_)
                 | Order::Release(_)
                 | Order::Adopt(_)
+                | Order::StartEarly(_)
                 | Order::Resume(_)) => {
                     self.rank.as_mut().ok_or(Halt::OutOfTurn)?.obey(order)?;
                     None

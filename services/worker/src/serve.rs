@@ -60,9 +60,7 @@ impl Rank {
         port: &mut Port,
         mut group: Option<&mut Lockstep>,
     ) -> Result<(), Halt> {
-        while let Some(order) = port.try_order()? {
-            self.obey(order)?;
-        }
+        self.obey_waiting(port)?;
         // Its masks follow from the tokens of the step before, and were begun when those were read.
         if self.unsteered && self.flights.len() == 1 {
             let mut steerings = self.scheduler.steer();
@@ -107,9 +105,18 @@ impl Rank {
             }
         }
         if planned {
+            // A request that started early keeps its answer only if it has been resumed by now.
+            self.obey_waiting(port)?;
             self.scheduler.complete(answers);
         }
         self.report(port).map(drop)
+    }
+
+    fn obey_waiting(&mut self, port: &mut Port) -> Result<(), Halt> {
+        while let Some(order) = port.try_order()? {
+            self.obey(order)?;
+        }
+        Ok(())
     }
 
     pub fn obey(&mut self, order: order::Kind) -> Result<(), Halt> {
@@ -126,6 +133,9 @@ impl Rank {
             order::Kind::Adopt(adopt) => {
                 let request = self.request(adopt.submit.ok_or(Halt::OutOfTurn)?);
                 self.scheduler.adopt(request, adopt.first_in_line);
+            }
+            order::Kind::StartEarly(early) => {
+                self.scheduler.start_early(early.request, early.token)
             }
             order::Kind::Resume(resume) => self.scheduler.resume(resume.request, resume.token),
             _ => return Err(Halt::OutOfTurn),

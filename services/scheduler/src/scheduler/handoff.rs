@@ -1,7 +1,8 @@
 //! Both ends of a hand-off. A parked or incoming sequence holds a row and pages like any other, but
-//! no step names it, so the end of an epoch leaves it as it is.
+//! no step advances it, so the end of an epoch leaves it as it is.
 
 use super::Scheduler;
+use crate::batch::Batch;
 use crate::pages::PageLease;
 use crate::sequence::{Running, Sequence};
 use crate::{Loans, Output, Request, RequestId};
@@ -18,7 +19,8 @@ impl Scheduler {
     /// Nobody overtakes: after a refusal, all are refused until one is `first_in_line`.
     pub fn adopt(&mut self, mut request: Request, first_in_line: bool) {
         let id = request.id;
-        let pages = request.prompt.len().div_ceil(self.cache.page_tokens as usize);
+        let prompt = request.prompt.len() as u32;
+        let pages = prompt.div_ceil(self.cache.page_tokens) as usize;
         // Keeps the place of the token to come.
         request.prompt.push(0);
         let mut sequence = Sequence::new(request);
@@ -34,19 +36,49 @@ impl Scheduler {
         let pages = holding.pages[..pages].iter().map(PageLease::page).collect();
         let (present, row) = (holding.published as u32, holding.row.tenancy().row);
         self.outputs.push((id, Output::Adopted { pages, present, row }));
-        self.incoming.insert(id, (sequence, holding));
+        sequence.started = true;
+        let mut running = Running::new(sequence, holding, self.cache.page_tokens);
+        (running.planned, running.computed) = (prompt, prompt);
+        self.incoming.insert(id, running);
+    }
+
+    /// Puts an adopted request in the next step, now that its pages have come, though they may yet
+    /// prove stale. That step counts only if the request is [resumed](Self::resume) before it
+    /// completes, and is otherwise taken again. A recurrent state or a guide could not be wound back
+    /// for that, so those wait.
+    pub fn start_early(&mut self, id: RequestId, token: u32) {
+        let Some(Running { sequence, computed, .. }) = self.incoming.get_mut(&id) else { return };
+        sequence.request.prompt[*computed as usize] = token;
+        if self.cache.shelf.is_none() && sequence.request.guide.is_none() {
+            self.early = Some(id);
+        }
+    }
+
+    pub(super) fn add_early(&mut self, batch: &mut Batch) {
+        let early = self.early.take().filter(|_| !batch.budget.is_spent());
+        if let Some(running) = early.and_then(|id| self.incoming.get_mut(&id)) {
+            batch.add(running, &mut self.cache);
+            running.rewind();
+        }
+    }
+
+    /// Takes an adopted request out, with its early step if that is still in flight.
+    pub(super) fn take_incoming(&mut self, id: RequestId) -> Option<Running> {
+        let mut running = self.incoming.remove(&id)?;
+        let mut parts = self.flights.iter().flat_map(|flight| &flight.parts);
+        let early = parts.find(|part| part.tenancy == running.holding.row.tenancy());
+        running.planned = early.map_or(running.computed, |part| part.end);
+        Some(running)
     }
 
     /// Runs an adopted request from the other worker's token, now that its pages and state cover the
     /// prompt.
     pub fn resume(&mut self, id: RequestId, token: u32) {
-        let Some((mut sequence, mut holding)) = self.incoming.remove(&id) else { return };
-        let prompt = sequence.request.prompt.len() as u32 - 1;
-        (sequence.request.prompt[prompt as usize], sequence.started) = (token, true);
+        let Some(mut running) = self.take_incoming(id) else { return };
+        let Running { sequence, holding, computed, .. } = &mut running;
+        sequence.request.prompt[*computed as usize] = token;
         sequence.request.guide.iter().for_each(|guide| guide.take(token));
-        self.cache.publish(&mut holding, &mut sequence, prompt);
-        let mut running = Running::new(sequence, holding, self.cache.page_tokens);
-        (running.planned, running.computed) = (prompt, prompt);
+        self.cache.publish(holding, sequence, *computed);
         self.seat(running);
     }
 

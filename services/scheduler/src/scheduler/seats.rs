@@ -61,14 +61,19 @@ impl Scheduler {
 
     /// Pages to leave free, so that the sequences that run or are on their way can grow.
     pub(super) fn promised(&self) -> u32 {
-        let running = self.running.iter().map(|run| (&run.sequence, &run.holding));
-        let all = running.chain(self.incoming.values().map(|(sequence, held)| (sequence, held)));
-        all.map(|(sequence, holding)| self.cache.headroom(sequence, holding.pages.len())).sum()
+        let all = self.running.iter().chain(self.incoming.values());
+        all.map(|run| self.cache.headroom(&run.sequence, run.holding.pages.len())).sum()
     }
 
-    /// Takes a sequence off the device. If it is in flight, the newest step inherits its leases.
+    /// Takes a sequence off the device.
     pub(super) fn evict(&mut self, index: usize) -> Sequence {
-        let Running { sequence, holding, planned, computed, .. } = self.unseat(index);
+        let running = self.unseat(index);
+        self.retire(running)
+    }
+
+    /// Gives its leases back. If it is in flight, the newest step inherits them.
+    pub(super) fn retire(&mut self, running: Running) -> Sequence {
+        let Running { sequence, holding, planned, computed, .. } = running;
         match self.flights.back_mut() {
             Some(flight) if planned > computed => flight.retired.push(holding),
             _ => self.cache.release(holding),

@@ -58,7 +58,7 @@ pub struct Rig {
     pub scheduler: Scheduler,
     pub steps: Vec<Step>,
     pub outputs: BTreeMap<RequestId, Vec<Output>>,
-    engine: Fake,
+    pub engine: Fake,
     limits: Limits,
     unsteered: bool,
 }

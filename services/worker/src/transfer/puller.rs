@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 
-use baton_proto::v1::cluster::{Copied, Pull, Pulled, order::Kind as Order, report};
+use baton_proto::v1::cluster::{Copied, Pull, Pulled, Resume, order::Kind as Order, report};
 use futures::future::join_all;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
@@ -72,30 +72,35 @@ impl Puller {
             pull.senders.iter().map(link).collect::<Option<Vec<_>>>().zip(link(&pull.lender));
         let (reports, inbox) = (self.reports.clone(), self.inbox.clone());
         self.pulls.spawn(async move {
-            let (copies, error) = match fetch(links, &pull, stop).await {
+            // A queue that has closed means that the worker is stopping.
+            let go_on = async |order: fn(Resume) -> Order| {
+                if let Some((resume, inbox)) = pull.then.zip(inbox.upgrade()) {
+                    drop(inbox.send(order(resume)).await);
+                }
+            };
+            let fetched = async {
+                let (senders, lender) = links.ok_or("there is no link to its sender")?;
+                let copies = copy(&senders, &pull, &stop).await?;
+                go_on(Order::StartEarly).await;
+                lender.check(pull.lease, &stop).await.map(|()| copies)
+            };
+            let (copies, error) = match fetched.await {
                 Ok(copies) => (copies, None),
                 Err(error) => (Vec::new(), Some(error)),
             };
-            let (then, micros) =
-                (pull.then.filter(|_| error.is_none()), began.elapsed().as_micros() as u64);
-            // First, so that the coordinator expects the tokens. A queue that has closed means that
-            // the worker is stopping.
+            let (sound, micros) = (error.is_none(), began.elapsed().as_micros() as u64);
+            // First, so that the coordinator expects the tokens.
             let pulled = Pulled { request: pull.request, error, copies, micros };
             drop(reports.send(report::Kind::Pulled(pulled)).await);
-            if let Some((resume, inbox)) = then.zip(inbox.upgrade()) {
-                drop(inbox.send(Order::Resume(resume)).await);
+            if sound {
+                go_on(Order::Resume).await;
             }
         });
     }
 }
 
-/// Copies from each sender, and then asks the lender whether the pages stayed as they were.
-async fn fetch(
-    links: Option<(Vec<Link>, Link)>,
-    pull: &Pull,
-    stop: Stop,
-) -> Result<Vec<Copied>, String> {
-    let (senders, lender) = links.ok_or("there is no link to its sender")?;
+/// Copies from each sender, and returns only when none can write any more.
+async fn copy(senders: &[Link], pull: &Pull, stop: &Stop) -> Result<Vec<Copied>, String> {
     let job = |state, from: &[u32], to: &[u32]| Job {
         state,
         from: to_pages(from),
@@ -107,8 +112,5 @@ async fn fetch(
         .into_iter()
         .chain(pull.state.map(|rows| job(true, &[rows.from], &[rows.to])))
         .collect();
-    let copies = join_all(senders.iter().map(|link| link.copy(&jobs))).await;
-    let copies = copies.into_iter().collect::<Result<_, _>>()?;
-    lender.check(pull.lease, &stop).await?;
-    Ok(copies)
+    join_all(senders.iter().map(|link| link.copy(&jobs))).await.into_iter().collect()
 }
