@@ -143,11 +143,12 @@ pub struct Workspace(Vec<Arc<Buffer>>);
 
 impl Workspace {
     pub fn new(gpu: &Gpu, plan: &[usize]) -> Result<Self> {
-        let workspace = Self(
-            plan.iter()
-                .map(|&bytes| Buffer::new(gpu, bytes).map(Arc::new))
-                .collect::<Result<_>>()?,
-        );
+        let lent = [Space::Cache, Space::States].map(|space| space as usize);
+        let allocate = |(index, &bytes)| {
+            let new = if lent.contains(&index) { Buffer::to_share } else { Buffer::new };
+            new(gpu, bytes).map(Arc::new)
+        };
+        let workspace = Self(plan.iter().enumerate().map(allocate).collect::<Result<_>>()?);
         workspace.get(Space::TilesTaken).fill(0)?;
         Ok(workspace)
     }

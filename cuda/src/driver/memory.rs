@@ -25,6 +25,15 @@ impl Buffer {
         Ok(buffer)
     }
 
+    /// A buffer that peers may [map](super::Mapped). The driver maps it for them in large pages only
+    /// if it is made of whole ones, and they read small pages at two thirds of the rate.
+    pub fn to_share(gpu: &Gpu, bytes: usize) -> Result<Self> {
+        const LARGE_PAGE: usize = 2 << 20;
+        let mut buffer = Self::new(gpu, bytes.next_multiple_of(LARGE_PAGE))?;
+        buffer.bytes = bytes;
+        Ok(buffer)
+    }
+
     pub fn from_slice<T: Pod>(gpu: &Gpu, values: &[T]) -> Result<Self> {
         let buffer = Self::new(gpu, size_of_val(values))?;
         buffer.put(0, values)?;

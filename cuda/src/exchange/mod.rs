@@ -84,7 +84,7 @@ impl Setup {
     }
 
     fn workspace(&self, bytes: usize) -> Result<Buffer> {
-        let buffer = Buffer::new(&self.gpu, bytes)?;
+        let buffer = Buffer::to_share(&self.gpu, bytes)?;
         buffer.put(0, &[0u8; INBOXES])?;
         self.gpu.mark()?.wait()?;
         Ok(buffer)
