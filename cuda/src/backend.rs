@@ -171,7 +171,7 @@ impl Backend for Cuda {
             (self.retired, self.program.setting.post) = (connection.shared.clone(), None);
         }
         // A failure here is the device's, and the next launch reports it.
-        let _ = self.gpu.mark().and_then(|mark| mark.wait());
+        let _ = self.gpu.wait();
         self.queue.discard();
     }
 

@@ -25,7 +25,7 @@ impl Load {
             return Ok(None);
         }
         counters.fill(0)?;
-        gpu.mark()?.wait()?;
+        gpu.wait()?;
         let staging = Mutex::new(Pinned::new(&gpu.aside()?, counters.bytes())?);
         Ok(Some(Arc::new(Self { counters, experts, staging })))
     }

@@ -86,7 +86,7 @@ impl Setup {
     fn workspace(&self, bytes: usize) -> Result<Buffer> {
         let buffer = Buffer::to_share(&self.gpu, bytes)?;
         buffer.put(0, &[0u8; INBOXES])?;
-        self.gpu.mark()?.wait()?;
+        self.gpu.wait()?;
         Ok(buffer)
     }
 

@@ -98,7 +98,7 @@ impl OneSided {
                     .map(|(_, mapped)| Signal::Write(mapped.address + own, self.rank as u32 + 1)),
             )?;
         }
-        self.gpu.mark()?.wait()?;
+        self.gpu.wait()?;
         Ok(self)
     }
 
@@ -168,6 +168,6 @@ impl Transport for OneSided {
             [0, 1].map(|inbox| flag(self.workspace.address(), inbox, *peer) + 4)
         });
         self.aside.signal(poison.map(|address| Signal::Write(address, 1)))?;
-        self.aside.mark()?.wait()
+        self.aside.wait()
     }
 }
