@@ -5,9 +5,7 @@
 // A block takes tiles of 16 weight rows. Its warps split a tile's depth into units of one line a
 // row, each warp with a ring of its own that it fills before its inputs are ready. Activations stay
 // in 16 bits: bf16, or beside FP8 weights f16 with a scale for each 128 channels.
-#include "layout.cuh"
-#include "router.cuh"
-#include "step.cuh"
+#include "guess.cuh"
 
 constexpr int WARPS = GEMV_WARPS, TILE_ROWS = 16, UNIT = TILE_ROWS * LINE, MAX_SLOTS = GEMV_SLOTS;
 constexpr int UNIT_CHANNELS = FP8 ? 128 : 64, DEPTH = CHANNELS / UNIT_CHANNELS, SPANS = div_ceil(CHANNELS, 128);
@@ -18,7 +16,7 @@ constexpr int PACE_CYCLES = 120;
 constexpr int STAGED_ROW = CHANNELS * 2 + GEMV_ROW_GAP;
 
 // ADD reads bf16 rows. The others norm the residual stream.
-enum Sink { STORE_BF16, STORE_F32, GATE, ADD };
+enum Sink { STORE_BF16, STORE_F32, GATE, ADD, ROUTE };
 constexpr bool CHOOSES = ROUTED && SINK == GATE, COMBINES = ROUTED && SINK == ADD;
 constexpr int ACROSS = COLUMNS / TILE_ROWS, TILES_PER_ITEM = SINK == GATE ? 2 : 1;
 
@@ -33,6 +31,22 @@ struct Arguments : Launch {
     int slots;  // in each warp's ring
     int by_reads;
     int paced;  // it starts long before its inputs are ready
+#if SINK == 4
+    Guess guess;
+#endif
+};
+
+// A router has a block for each tile, then as many for the next layer's, and then those that fetch.
+struct Task {
+    const u8* weights;
+    const Eight* norm;
+    u8* output;
+
+    DEVICE Task(const Arguments& a) : weights(a.weights.blocks), norm(a.norm), output(a.output) {
+#if SINK == 4
+        if (blockIdx.x >= ACROSS) weights = a.guess.next_router, norm = a.guess.next_norm, output = (u8*)a.guess.logits;
+#endif
+    }
 };
 
 template <int TOKENS>
@@ -53,7 +67,7 @@ struct Routing {
         int token = threadIdx.x / 32, lane = threadIdx.x % 32;
         if (token < tokens) {
             Logits logits;
-            UNROLL for (int i = 0; i < LOGITS_PER_LANE; i++) logits[i] = __ldcg(a.router_logits + token * ROUTER_WIDTH + lane + 32 * i);
+            load_logits(logits, a.router_logits, token);
             Choice choice = choose_experts(logits, a.router_bias, 0, CHOOSES && blockIdx.x == gridDim.x - 1 ? a.expert_load : nullptr);
             if (lane < TOP_K) slot[choice.expert][token] = lane, weight[token * TOP_K + lane] = choice.weight;
             if (TOKENS == 1 && lane < TOP_K) experts[lane] = choice.expert;
@@ -89,14 +103,43 @@ struct alignas(16) Slot {
     float scale;
 };
 
+// What a lane multiplies a unit by, if the activations are not staged: its quarter of those for each
+// 16 bytes of weights.
+struct Unstaged {
+    u32 pairs[8][FP8 ? 2 : 1] = {};
+
+    DEVICE void load(u8* rows, u32 row, u32 block) {
+        UNROLL for (int i = 0; i < 8; i++) {
+            u32& first = Operand{rows}.at<u32>(row, (block * 32 + i * 4 + threadIdx.x % 4) * sizeof pairs[0], CHANNELS / 64);
+            if (FP8) *(uint2*)pairs[i] = __ldcg((uint2*)&first);
+            else pairs[i][0] = __ldcg(&first);
+        }
+    }
+
+    DEVICE float scale() const {
+        u32 largest = 0;
+        UNROLL for (auto& quarter : pairs) UNROLL for (u32 pair : quarter) largest = larger_bf16(largest, pair);
+        return fp8_scale(max_over<4>(fmaxf(fabsf(low_bf16(largest)), fabsf(high_bf16(largest)))));
+    }
+
+    // The same as those staged for step i of a unit.
+    DEVICE uint4 step(int i, float inverse) const {
+        if (!FP8) return {pairs[i / 2 * 4][0], pairs[i / 2 * 4 + 1][0], pairs[i / 2 * 4 + 2][0], pairs[i / 2 * 4 + 3][0]};
+        auto f16 = [&](u32 pair) { return pack_f16(low_bf16(pair) * inverse, high_bf16(pair) * inverse); };
+        return {f16(pairs[2 * i][0]), f16(pairs[2 * i][FP8]), f16(pairs[2 * i + 1][0]), f16(pairs[2 * i + 1][FP8])};
+    }
+};
+
 template <int TOKENS>
 struct Product {
     static constexpr int ROWS = COMBINES ? TOKENS * TOP_K : TOKENS;
+    // Larger rows would leave no room for the kernels before and after to overlap this one.
+    static constexpr bool STAGES = SINK != ADD || ROWS * STAGED_ROW <= GEMV_STAGED_BYTES;
     // Tiles whose warps' sums are kept before they are added up.
-    static constexpr int BATCH = SINK == ADD ? 1 : TOKENS < 4 ? 8 / TOKENS : 2;
+    static constexpr int BATCH = SINK == ADD || SINK == ROUTE ? 1 : TOKENS < 4 ? 8 / TOKENS : 2;
 
     Slot slots[WARPS][MAX_SLOTS];
-    float input_scales[ROWS][SPANS], squares[TOKENS][SPANS];
+    float input_scales[STAGES ? ROWS : TOKENS][SPANS], squares[TOKENS][SPANS];
     float sums[BATCH][WARPS][TOKENS][TILE_ROWS];
     Routing<ROUTED ? TOKENS : 1> routing;
 
@@ -106,7 +149,7 @@ struct Product {
     };
 
     DEVICE Place place(u32 tile) const {
-        u32 item = blockIdx.x + tile / TILES_PER_ITEM * gridDim.x, column = (CHOOSES ? item % ACROSS : item) * TILE_ROWS;
+        u32 item = blockIdx.x + tile / TILES_PER_ITEM * gridDim.x, column = (CHOOSES || SINK == ROUTE ? item % ACROSS : item) * TILE_ROWS;
         if (SINK != GATE) return {0, column, column};
         return {ROUTED ? routing.experts[item / ACROSS] : 0u, column / 128 * 256 + tile % 2 * 128 + column % 128, column};
     }
@@ -128,7 +171,7 @@ struct Product {
         u32 lane = threadIdx.x % 16, items = tokens * (ROWS / TOKENS) * SPANS;
         auto piece_of = [&](u32 item) { return min(item % SPANS * 16 + lane, CHANNELS / 8 - 1); };
         Eight norm;
-        if (SINK != ADD && SAME_SPAN) norm = a.norm[piece_of(threadIdx.x / 16)];
+        if (SINK != ADD && SAME_SPAN) norm = Task(a).norm[piece_of(threadIdx.x / 16)];
         if (!CHOOSES) a.await_inputs();
         ROLLED for (u32 done = 0; done + threadIdx.x / 32 * 2 < items; done += IN_FLIGHT * AT_ONCE) {
             Eight wide[IN_FLIGHT];
@@ -146,7 +189,7 @@ struct Product {
                 if constexpr (SINK != ADD) {
                     float sum = sum_over<16>(real ? x.squares() : 0);
                     if (real && lane == 0) squares[row][span] = sum;
-                    if (!SAME_SPAN) norm = a.norm[piece_of(item)];
+                    if (!SAME_SPAN) norm = Task(a).norm[piece_of(item)];
                     UNROLL for (int j = 0; j < 8; j++) x.at[j] *= norm.at[j];
                 }
                 u8* group = staged + row * STAGED_ROW + span * 256 + lane / 4 * 64;
@@ -165,9 +208,9 @@ struct Product {
         }
     }
 
-    // Adds a unit's products to `sum`: rows lane / 4 and 8 below, tokens 2 (lane % 4) and the next.
+    // Waits for a unit, and adds its products to `sum`: rows lane / 4 and 8 below, tokens 2 (lane % 4) and the next.
     // `line` is the lane's first piece of the unit, and `staged` its first of the activations.
-    DEVICE void multiply(float (&sum)[4], u32 unit, u32 line, float weight_scale, const u8* staged, const float* scales) {
+    DEVICE void multiply(const Arguments& a, float (&sum)[4], u32 unit, Slot& slot, int lap, u32 line, const u8* staged, const float* scales) {
         u32 token = threadIdx.x % 32 / 4 % TOKENS, block = COMBINES ? unit % DEPTH : unit, row = 0;
         bool routed = true;
         if (COMBINES) {
@@ -175,11 +218,15 @@ struct Product {
             routed = picked >= 0, row = routed ? token * TOP_K + picked : 0;
         }
         const uint4* x = (const uint4*)(staged + row * STAGED_ROW + block * UNIT_CHANNELS * 2);
-        float part[2][4] = {}, own = FP8 ? scales[row * SPANS + block] * weight_scale : 1;
+        Unstaged unstaged;
+        if (!STAGES && routed) unstaged.load(a.input, COMBINES ? row : token, block);
+        slot.landed.wait(lap);
+        float input_scale = !FP8 ? 1 : STAGES ? scales[row * SPANS + block] : unstaged.scale();
+        float part[2][4] = {}, own = FP8 ? input_scale * slot.scale : 1;
         UNROLL for (int i = 0; i < 4; i++) {
             u32 w[4];
             load_matrices(w, line ^ 32 * i);
-            uint4 b = x[FP8 ? 4 * i : i / 2 * 4];
+            uint4 b = STAGES ? x[FP8 ? 4 * i : i / 2 * 4] : unstaged.step(i, reciprocal(input_scale));
             if constexpr (FP8) {
                 u32 wide[2][4];
                 UNROLL for (int j = 0; j < 4; j++) widen_fp8(w[j], wide[j / 2][j % 2], wide[j / 2][j % 2 + 2]);
@@ -221,7 +268,7 @@ struct Product {
         int column = interleaved(at.column + row), index = token * COLUMNS + column;
         // No other thread adds to this element; the atomic only spares the wait for a load.
         if (SINK == ADD) atomicAdd((float*)a.output + index, result);
-        else if (SINK == STORE_F32) ((float*)a.output)[index] = result;
+        else if (SINK == STORE_F32 || SINK == ROUTE) ((float*)Task(a).output)[index] = result;
         else if (SINK == GATE) Operand{a.output}.at<bf16>(token, column * 2, COLUMNS / 64) = pack_bf16(result, 0);
         else ((bf16*)a.output)[index] = pack_bf16(result, 0);
     }
@@ -234,6 +281,10 @@ DEVICE void gemv(const Arguments& a) {
     u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32, own_token = lane / 4 % TOKENS;
     int tokens = a.by_reads ? a.step->reads : a.step->tokens;
     if (!CHOOSES) a.admit_next();
+#if SINK == 4
+    if (blockIdx.x >= 2 * ACROSS) return a.guess.fetch(a, a.router_bias, tokens, blockIdx.x - 2 * ACROSS, gridDim.x - 2 * ACROSS);
+    if (!Task(a).weights) return;
+#endif
     if (lane < MAX_SLOTS) shared.slots[warp][lane].landed.init(FP8 ? 2 : 1), publish_barriers();
     u8* staged = dynamic_shared<LINE>() + WARPS * a.slots * UNIT;
     u8* units_here = held(dynamic_shared<LINE>() + warp * a.slots * UNIT);
@@ -248,7 +299,7 @@ DEVICE void gemv(const Arguments& a) {
     if (ROUTED) shared.routing.choose(a, tokens);
 
     u32 items = ACROSS * (CHOOSES ? shared.routing.picked() : 1), units = DEPTH * (COMBINES ? shared.routing.picked() : 1);
-    u32 tiles = (items - blockIdx.x + gridDim.x - 1) / gridDim.x * TILES_PER_ITEM;
+    u32 tiles = SINK == ROUTE ? 1 : (items - blockIdx.x + gridDim.x - 1) / gridDim.x * TILES_PER_ITEM;
     // The warp's units are numbered through all tiles, and its lanes locate 32 at a time.
     u32 each = COMBINES || DEPTH % WARPS ? (units + WARPS - 1 - warp) / WARPS : DEPTH / WARPS;
     u32 fetched = 0, total = tiles * each, located;
@@ -261,7 +312,7 @@ DEVICE void gemv(const Arguments& a) {
         if (!one_lane()) return;
         Barrier& landed = slots[slot].landed;
         landed.expect(UNIT);
-        copy_bulk(shared_address(units_here) + slot * UNIT, a.weights.blocks + unit * UNIT, UNIT, landed, read_once());
+        copy_bulk(shared_address(units_here) + slot * UNIT, Task(a).weights + unit * UNIT, UNIT, landed, read_once());
         if (FP8) copy_4(shared_address(&slots[slot].scale), a.weights.scales + unit / (BLOCK / UNIT)), landed.arrive_after_copies();
     };
     u32 begun = clock();
@@ -270,15 +321,14 @@ DEVICE void gemv(const Arguments& a) {
         while (a.paced && (u32)clock() - begun < (slot * WARPS + warp) * PACE_CYCLES) __nanosleep(100);
         fetch(slot);
     }
-    shared.stage(a, staged, tokens);
+    Shared::STAGES ? shared.stage(a, staged, tokens) : a.await_inputs();
     __syncthreads();
 
     Ring ring;
     ROLLED for (u32 tile = 0; tile < tiles; tile++) {
         float sum[4] = {};
         ROLLED for (u32 i = 0; i < each; i++, ring.advance(a.slots)) {
-            slots[ring.slot].landed.wait(ring.lap);
-            shared.multiply(sum, i * WARPS + warp, line + ring.slot * UNIT, slots[ring.slot].scale, own_staged, own_scales);
+            shared.multiply(a, sum, i * WARPS + warp, slots[ring.slot], ring.lap, line + ring.slot * UNIT, own_staged, own_scales);
             __syncwarp();
             if (fetched < total) fetch(ring.slot);
         }

@@ -43,6 +43,11 @@ DEVICE uint4 fp8_to_bf16(uint2 packed) {
 }
 DEVICE float low_bf16(u32 packed) { return __uint_as_float(packed << 16); }
 DEVICE float high_bf16(u32 packed) { return __uint_as_float(packed & 0xffff0000); }
+// For each half, the larger magnitude, with any sign.
+DEVICE u32 larger_bf16(u32 a, u32 b) {
+    asm("max.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
 DEVICE float4 unpack_bf16(uint2 packed) {
     return {low_bf16(packed.x), high_bf16(packed.x), low_bf16(packed.y), high_bf16(packed.y)};
 }

@@ -7,6 +7,11 @@ constexpr int LOGITS_PER_LANE = div_ceil(EXPERTS + SHARED_GATED, 32), ROUTER_WID
 using Logits = float[LOGITS_PER_LANE];
 using Keys = u32[LOGITS_PER_LANE];  // zero for an expert that cannot be picked
 
+// From rows that gemv.cu has left.
+DEVICE void load_logits(Logits& logits, const float* rows, int token) {
+    UNROLL for (int i = 0; i < LOGITS_PER_LANE; i++) logits[i] = __ldcg(rows + token * ROUTER_WIDTH + threadIdx.x % 32 + 32 * i);
+}
+
 // The largest key below `bound`, or of all if that is zero. Subtraction wraps those keys round to the top.
 DEVICE u32 largest_key(const Keys& keys, u32 bound = 0) {
     u32 best[4] = {};

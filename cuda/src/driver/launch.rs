@@ -49,6 +49,12 @@ impl<const WORDS: usize> Arguments<WORDS> {
         self
     }
 
+    /// Replaces the last of the addresses.
+    pub fn amend<const N: usize>(&mut self, values: [u64; N]) {
+        self.used -= 2 * N;
+        *self = self.wide(values);
+    }
+
     fn bytes(&self) -> usize {
         self.used.next_multiple_of(2) * 4
     }

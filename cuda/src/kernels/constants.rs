@@ -23,6 +23,9 @@ constants! {
     STAGES_128: usize = 6;
     STAGES_64: usize = 7;
 
+    /// The most tokens that `gemv` takes, and the most bytes that it stages of rows that it does not norm.
+    GEMV_TOKENS: usize = 8;
+    GEMV_STAGED_BYTES: usize = 40 << 10;
     GEMV_WARPS: usize = 16;
     /// The most units that a warp of `gemv` keeps in flight.
     GEMV_SLOTS: usize = 4;

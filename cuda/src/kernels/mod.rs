@@ -16,6 +16,8 @@ pub enum Sink {
     Gate = 2,
     /// It is added to the residual stream.
     Add = 3,
+    /// A router's f32 logits, by which experts are also guessed ahead.
+    Route = 4,
 }
 
 /// The kind of a matrix product.
@@ -28,9 +30,14 @@ pub struct Product {
 }
 
 impl Product {
-    /// What `gemv` would add, `gemm` stores for the next norm to add.
+    /// What `gemv` would add, `gemm` stores for the next norm to add. It guesses nothing.
     pub fn as_gemm(self) -> Self {
-        Self { sink: if self.sink == Sink::Add { Sink::Bf16 } else { self.sink }, ..self }
+        let sink = match self.sink {
+            Sink::Add => Sink::Bf16,
+            Sink::Route => Sink::F32,
+            sink => sink,
+        };
+        Self { sink, ..self }
     }
 }
 

@@ -17,7 +17,7 @@ macro_rules! sources {
 pub(super) const SOURCES: &[(&str, &str)] = &sources!(
     "decode.cu" "embed.cu" "exchange.cu" "gemm.cu" "gemv.cu" "merge.cu" "norm.cu" "pages.cu"
     "prefill.cu" "rotate.cu" "route.cu" "sample.cu" "widen.cu"
-    "bias.cu" "compressed.cu" "latent.cu" "per_head.cu" "latent.cuh" "router.cuh"
+    "bias.cu" "compressed.cu" "latent.cu" "per_head.cu" "latent.cuh" "router.cuh" "guess.cuh"
     "recur.cu" "scan.cu" "solve.cu" "delta.cuh" "strides.cuh"
     "experts.cuh" "layout.cuh" "numbers.cuh" "parts.cuh" "ptx.cuh" "rotary.cuh" "step.cuh"
     "cluster.cuh" "tiles.cuh" "wgmma.cuh"
@@ -123,7 +123,8 @@ pub fn compile_all(config: &Config) -> Result<()> {
         });
     }
     modules.extend(config.recurrent.iter().flat_map(|_| [Solve, Scan, Recur]));
-    let dense = [Sink::Bf16, Sink::F32, Sink::Gate, Sink::Add].map(|sink| (false, sink));
+    let dense =
+        [Sink::Bf16, Sink::F32, Sink::Gate, Sink::Add, Sink::Route].map(|sink| (false, sink));
     for (routed, sink) in dense.into_iter().chain([(true, Sink::Gate), (true, Sink::Add)]) {
         for fp8 in [false, true] {
             let product = Product { fp8, routed, sink };

@@ -119,13 +119,12 @@ impl Program {
         let routing = Projection {
             guest: true,
             fetches: Some(experts),
-            ..Projection::new("router", router, Sink::F32)
+            ..Projection::new("router", router, Sink::Route)
         };
         let cut = self.cut(routing, !self.few());
         let bytes = tokens * cut.parts * padded(router.columns) * 4;
-        let logits = self.space(Space::RouterLogits, bytes)?;
         if self.few() {
-            self.gemv(routing, self.residual()?, norm, logits);
+            self.route_few(routing, norm, bytes)?;
             return self.add_mlps(norm, experts, true, normed);
         }
 
@@ -134,6 +133,7 @@ impl Program {
             before_experts: true,
             ..Norm::before(norm, &experts.gate_up)
         })?;
+        let logits = self.space(Space::RouterLogits, bytes)?;
         self.gemm(routing, cut, self.normed(router)?, [logits, 0])?;
         // `Launch` and `Router`, with which both kernels that route begin.
         let routed: Arguments = self

@@ -1,20 +1,22 @@
 //! Launches of `kernels/gemv.cu`, the product for a step of few tokens.
 
-use baton_model::Config;
+use baton_model::{Config, Result};
 
-use super::Program;
 use super::products::Projection;
-use crate::driver::{Grid, HALF_SHARED};
-use crate::kernels::constants::{GEMV_ROW_GAP, GEMV_SLOTS, GEMV_WARPS};
-use crate::kernels::{Module, Sink};
-use crate::shapes::{local_experts, padded, token_experts, widest_input};
+use super::{Action, Program};
+use crate::driver::{Arguments, Grid, HALF_SHARED};
+use crate::kernels::constants::{
+    GEMV_ROW_GAP, GEMV_SLOTS, GEMV_STAGED_BYTES, GEMV_TOKENS, GEMV_WARPS,
+};
+use crate::kernels::{Kernel, Module, Sink};
+use crate::shapes::{local_experts, padded};
 use crate::tiling::LINE;
 use crate::workspace::Space;
 
 /// Bytes of one slot in the rings of all of a `gemv` block's warps.
 const GEMV_SLOT: usize = GEMV_WARPS * 16 * LINE;
-/// The most shared memory that the activations of a `gemv` block may take.
-const GEMV_STAGED: usize = 128 << 10;
+/// The most shared memory that the rows which a `gemv` block norms may take.
+const NORMED_BYTES: usize = 128 << 10;
 
 fn staged_bytes(rows: usize, channels: usize) -> usize {
     rows * (channels * 2 + GEMV_ROW_GAP)
@@ -22,21 +24,49 @@ fn staged_bytes(rows: usize, channels: usize) -> usize {
 
 /// The most tokens that `gemv` can take. It knows nothing of groups.
 pub fn few_tokens(config: &Config) -> usize {
-    let dense = widest_input(config).max(config.dense_inner);
-    let (rows, inner) = (token_experts(config), config.routing.map_or(0, |routing| routing.inner));
-    let fits = |&tokens: &usize| {
-        staged_bytes(tokens, dense).max(staged_bytes(tokens * rows, inner)) <= GEMV_STAGED
-    };
-    [8, 4, 2, 1].into_iter().find(fits).filter(|_| config.shard.ranks == 1).unwrap_or(0)
+    let fits = |&tokens: &usize| staged_bytes(tokens, config.hidden) <= NORMED_BYTES;
+    [GEMV_TOKENS, 4, 2, 1].into_iter().find(fits).filter(|_| config.shard.ranks == 1).unwrap_or(0)
 }
 
 impl Program {
     /// With a `norm`, `input` is the residual stream.
     pub(super) fn gemv(&mut self, projection: Projection, input: u64, norm: u64, output: u64) {
-        let Projection { matrix, sink, .. } = projection;
-        if self.rows(projection) == 0 {
-            return;
+        if self.rows(projection) > 0 {
+            let (kernel, grid, arguments) = self.plan_gemv(projection, input, norm, output);
+            self.push(kernel, grid, arguments, self.product_work(projection));
         }
+    }
+
+    /// A router's launch, which leaves `bytes` of logits. It fetches the experts that the launch of the
+    /// layer before has guessed, as `kernels/guess.cuh` explains, once it has told that how to.
+    pub(super) fn route_few(&mut self, routing: Projection, norm: u64, bytes: usize) -> Result<()> {
+        /// Blocks enough to ask for weights as fast as memory gives them.
+        const LEAST_FETCHERS: usize = 44;
+        let logits = self.space(Space::RouterLogits, 2 * bytes)?;
+        let (kernel, mut grid, arguments) = self.plan_gemv(routing, self.residual()?, norm, logits);
+        grid.blocks = 2 * padded(routing.matrix.columns) / 16;
+        if let Some(earlier) = self.guesser.replace(self.launches.len())
+            && let Action::Kernel(_, _, arguments) = &mut self.launches[earlier].action
+        {
+            arguments.amend([routing.matrix.fields[0], norm]);
+            grid.blocks = self.setting.multiprocessors.max(grid.blocks + LEAST_FETCHERS);
+        }
+        let experts = routing.fetches.expect("a router has experts").gate_up;
+        let [first, _, panels] = experts.fields;
+        let arguments = arguments.wide([logits + bytes as u64, first]);
+        let arguments = arguments.int(panels as usize * experts.depth).wide([0; 2]);
+        self.push(kernel, grid, arguments, self.product_work(routing));
+        Ok(())
+    }
+
+    fn plan_gemv(
+        &self,
+        projection: Projection,
+        input: u64,
+        norm: u64,
+        output: u64,
+    ) -> (Kernel, Grid, Arguments) {
+        let Projection { matrix, sink, .. } = projection;
         let (tokens, fan_out) =
             (self.rows(projection).next_power_of_two(), self.fan_out(projection));
         let (columns, channels) = (padded(matrix.columns), matrix.channels());
@@ -51,9 +81,11 @@ impl Program {
         };
         let blocks = self.setting.multiprocessors.min(items);
         let staged = staged_bytes(rows, channels);
+        let staged = if sink == Sink::Add && staged > GEMV_STAGED_BYTES { 0 } else { staged };
         let wanted = items.div_ceil(blocks) * units.div_ceil(GEMV_WARPS);
         // About what it needs besides its rings, which get the rest of half a multiprocessor.
-        let kept_tiles = if sink == Sink::Add { 1 } else { (8 / tokens).max(2) };
+        let kept_tiles =
+            if matches!(sink, Sink::Add | Sink::Route) { 1 } else { (8 / tokens).max(2) };
         let routing = 8 * local_experts(&self.setting.config).max(128);
         let fixed = tokens * (kept_tiles * 1024 + 300) + 776 + routing + staged + LINE;
         let slots = ((HALF_SHARED - 128).saturating_sub(fixed) / GEMV_SLOT)
@@ -73,6 +105,6 @@ impl Program {
             Module::Gemv { product: projection.product(), channels, columns },
             tokens.ilog2() as usize,
         );
-        self.push(kernel, grid, arguments, self.product_work(projection));
+        (kernel, grid, arguments)
     }
 }

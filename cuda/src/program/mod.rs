@@ -107,6 +107,8 @@ pub struct Program {
     routed_layers: usize,
     /// The bias and the load counters of the last one's router, or null.
     router: [u64; 2],
+    /// The index of its launch, if that is to guess the next layer's experts.
+    guesser: Option<usize>,
 }
 
 /// The values and scales of activations, as `Operand` in `kernels/layout.cuh`.
@@ -140,6 +142,7 @@ impl Program {
             fetched: 0,
             routed_layers: 0,
             router: [0; 2],
+            guesser: None,
         }
     }
 
@@ -148,7 +151,7 @@ impl Program {
         self.launches.clear();
         (self.sizes, self.keys, self.parts) = (sizes, keys, Parts::default());
         (self.reductions, self.final_layer, self.routed_layers) = (0, false, 0);
-        self.recurred_layers = 0;
+        (self.recurred_layers, self.guesser) = (0, None);
     }
 
     /// Closes a timed list with a kernel that marks its end.
