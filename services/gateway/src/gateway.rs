@@ -22,7 +22,7 @@ const SEED_STRIDE: u64 = 0xd1b5_4a32_d192_ed03;
 /// Work on up to this many bytes takes a fraction of a millisecond, less than is worth a thread.
 const INLINE_BYTES: usize = 16 << 10;
 
-/// Parsing and tokenizing can take fifty times a request's size in memory.
+/// Parsing and tokenizing can take sixty times a request's size in memory.
 const HEAVY_BYTES: usize = 2 * MAX_REQUEST_BYTES;
 
 /// What both protocols share.

@@ -48,7 +48,7 @@ pub async fn serve(
         }
         pending().await
     };
-    let closed = Routes::new(crate::grpc::service(gateway))
+    let closed = crate::grpc::service(gateway)
         .add_service(reflection().build_v1().map_err(failed)?)
         .add_service(reflection().build_v1alpha().map_err(failed)?);
     let closed = keys::guard(closed.into_axum_router(), keys, |why| Status::from(why).into_http());

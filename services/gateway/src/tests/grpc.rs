@@ -1,21 +1,28 @@
 //! The gRPC services, through generated clients.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use baton_proto::v1::inference_client::InferenceClient;
 use baton_proto::v1::prompt::Kind;
 use baton_proto::v1::{self, GenerateRequest};
-use futures::TryStreamExt;
+use futures::future::join_all;
+use futures::{TryStreamExt, poll};
 use serde_json::Value;
+use tokio::sync::RwLock;
+use tokio::time::timeout;
+use tonic::client::Grpc;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Request};
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
+use tonic_prost::ProstCodec;
 use tonic_reflection::pb::v1 as reflection;
 
 use super::checkpoint::*;
 use super::rig::{CONTEXT, Rig};
 use crate::MAX_REQUEST_BYTES;
+use crate::gateway::Gateway;
 
 async fn channel(rig: &Rig) -> Channel {
     Endpoint::from_shared(format!("http://{}", rig.grpc)).unwrap().connect().await.unwrap()
@@ -227,4 +234,40 @@ async fn reflection_lists_the_public_service() {
     let answer = answers.message().await.unwrap().unwrap().message_response;
     let Some(ListServicesResponse(list)) = answer else { panic!("{answer:?}") };
     assert!(list.service.iter().any(|service| service.name == "baton.v1.Inference"));
+}
+
+#[derive(prost::Message)]
+struct Mistyped {
+    #[prost(uint32, tag = 1)]
+    model: u32,
+    #[prost(bytes, tag = 99)]
+    padding: Vec<u8>,
+}
+
+#[tokio::test]
+async fn a_large_message_is_not_decoded_before_its_turn() {
+    let cluster = Rig::start().await.coordinator.handle();
+    let gateway = Arc::new(Gateway::new(model(), cluster, MAX_REQUEST_BYTES));
+    for name in ["Generate", "Tokenize", "Detokenize"] {
+        let gate = Arc::new(RwLock::new(()));
+        let closed = gate.write().await;
+        let mut others = [gate.clone(), gate.clone()].map(|gate| {
+            Box::pin(gateway.compute(MAX_REQUEST_BYTES, move |_| Ok(*gate.blocking_read())))
+        });
+        assert!(poll!(&mut others[0]).is_pending() && poll!(&mut others[1]).is_pending());
+
+        let mut client = Grpc::new(crate::grpc::service(gateway.clone()));
+        let path = format!("/baton.v1.Inference/{name}").parse().unwrap();
+        let message = Request::new(Mistyped { model: 1, padding: vec![0; 1 << 16] });
+        let mut call = Box::pin(client.unary::<_, (), _>(message, path, ProstCodec::default()));
+        assert!(
+            timeout(Duration::from_millis(50), &mut call).await.is_err(),
+            "{name} did not wait"
+        );
+        drop(closed);
+        let (refusal, _) = tokio::join!(call, join_all(others));
+        let refusal = refusal.unwrap_err();
+        assert_eq!(refusal.code(), Code::InvalidArgument);
+        assert!(refusal.message().contains("Request.model: invalid wire type"), "{refusal}");
+    }
 }
