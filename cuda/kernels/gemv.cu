@@ -133,8 +133,9 @@ struct Unstaged {
 template <int TOKENS>
 struct Product {
     static constexpr int ROWS = COMBINES ? TOKENS * TOP_K : TOKENS;
-    // Larger rows would leave no room for the kernels before and after to overlap this one.
-    static constexpr bool STAGES = SINK != ADD || ROWS * STAGED_ROW <= GEMV_STAGED_BYTES;
+    // Large rows would leave no room for the kernels before and after to overlap this one, and a block
+    // with one tile reads them only once.
+    static constexpr bool STAGES = SINK != ADD || ROWS * STAGED_ROW <= GEMV_SMALL_ROWS || COLUMNS > GEMV_NARROW;
     // Tiles whose warps' sums are kept before they are added up.
     static constexpr int BATCH = SINK == ADD || SINK == ROUTE ? 1 : TOKENS < 4 ? 8 / TOKENS : 2;
 

@@ -17,9 +17,9 @@ struct Guess {
     DEVICE void fetch(const Launch& launch, const float* bias, u32 tokens, u32 index, u32 fetchers) const {
         // Asking faster than memory answers would hold up the kernels that are running.
         constexpr int BYTES_A_CYCLE = 1440, MOST_BLOCKS = (36 << 20) / BLOCK;
-        // Once the router has had the time to read its inputs, they ask at once for what will keep memory
-        // busy until the choice is made, and end before the router does.
-        constexpr int READING_CYCLES = 1200, CHOOSING_CYCLES = 3400;
+        // Once the inputs are ready, it asks for only a few more, so as to end before the router does. It
+        // asks for them at once when the router has had the time to read those inputs.
+        constexpr int LATE_BLOCKS = 6, READING_CYCLES = 1200;
         __shared__ unsigned short guessed[GEMV_TOKENS * TOP_K];  // each token's best, then each one's second, ...
         __shared__ volatile bool ready;
         u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32;
@@ -35,8 +35,8 @@ struct Guess {
         if (warp || !one_lane()) return;
         u32 pace = fetchers * BLOCK / BYTES_A_CYCLE, due = clock(), end = min(MOST_BLOCKS, tokens * TOP_K * expert_blocks);
         for (u32 at = index, late = 0; at < end; at += fetchers, due += pace) {
-            if (ready && (late += pace) > READING_CYCLES + CHOOSING_CYCLES) return;
-            while (late < READING_CYCLES && int((u32)clock() - due) < 0) {}
+            if (ready && ++late > LATE_BLOCKS) return;
+            while (late * pace < READING_CYCLES && int((u32)clock() - due) < 0) {}
             prefetch(experts + ((u64)guessed[at / expert_blocks] * expert_blocks + at % expert_blocks) * BLOCK, BLOCK);
         }
     }

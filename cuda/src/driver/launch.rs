@@ -10,7 +10,7 @@ use cudarc::driver::{CudaGraph, result, sys};
 
 use super::{Doing, Gpu};
 
-/// The most shared memory that each of two blocks on a multiprocessor can have.
+/// The most shared memory that each of two equal blocks on a multiprocessor can have.
 pub const HALF_SHARED: usize = 113 << 10;
 
 /// A kernel's one parameter: a C struct, written field by field.

@@ -23,9 +23,11 @@ constants! {
     STAGES_128: usize = 6;
     STAGES_64: usize = 7;
 
-    /// The most tokens that `gemv` takes, and the most bytes that it stages of rows that it does not norm.
+    /// The most tokens that `gemv` takes.
     GEMV_TOKENS: usize = 8;
-    GEMV_STAGED_BYTES: usize = 40 << 10;
+    /// A product that it adds to so few columns stages only so many bytes of rows.
+    GEMV_NARROW: usize = 2048;
+    GEMV_SMALL_ROWS: usize = 40 << 10;
     GEMV_WARPS: usize = 16;
     /// The most units that a warp of `gemv` keeps in flight.
     GEMV_SLOTS: usize = 4;

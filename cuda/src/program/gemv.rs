@@ -6,17 +6,17 @@ use super::products::Projection;
 use super::{Action, Program};
 use crate::driver::{Arguments, Grid, HALF_SHARED};
 use crate::kernels::constants::{
-    GEMV_ROW_GAP, GEMV_SLOTS, GEMV_STAGED_BYTES, GEMV_TOKENS, GEMV_WARPS,
+    GEMV_NARROW, GEMV_ROW_GAP, GEMV_SLOTS, GEMV_SMALL_ROWS, GEMV_TOKENS, GEMV_WARPS,
 };
 use crate::kernels::{Kernel, Module, Sink};
-use crate::shapes::{local_experts, padded};
+use crate::shapes::{local_experts, padded, token_experts, widest_input};
 use crate::tiling::LINE;
 use crate::workspace::Space;
 
 /// Bytes of one slot in the rings of all of a `gemv` block's warps.
 const GEMV_SLOT: usize = GEMV_WARPS * 16 * LINE;
-/// The most shared memory that the rows which a `gemv` block norms may take.
-const NORMED_BYTES: usize = 128 << 10;
+/// The most shared memory that the activations of a `gemv` block may take.
+const GEMV_STAGED: usize = 128 << 10;
 
 fn staged_bytes(rows: usize, channels: usize) -> usize {
     rows * (channels * 2 + GEMV_ROW_GAP)
@@ -24,7 +24,11 @@ fn staged_bytes(rows: usize, channels: usize) -> usize {
 
 /// The most tokens that `gemv` can take. It knows nothing of groups.
 pub fn few_tokens(config: &Config) -> usize {
-    let fits = |&tokens: &usize| staged_bytes(tokens, config.hidden) <= NORMED_BYTES;
+    let dense = widest_input(config).max(config.dense_inner);
+    let (rows, inner) = (token_experts(config), config.routing.map_or(0, |routing| routing.inner));
+    let fits = |&tokens: &usize| {
+        staged_bytes(tokens, dense).max(staged_bytes(tokens * rows, inner)) <= GEMV_STAGED
+    };
     [GEMV_TOKENS, 4, 2, 1].into_iter().find(fits).filter(|_| config.shard.ranks == 1).unwrap_or(0)
 }
 
@@ -60,7 +64,7 @@ impl Program {
     }
 
     fn plan_gemv(
-        &self,
+        &mut self,
         projection: Projection,
         input: u64,
         norm: u64,
@@ -81,20 +85,23 @@ impl Program {
         };
         let blocks = self.setting.multiprocessors.min(items);
         let staged = staged_bytes(rows, channels);
-        let staged = if sink == Sink::Add && staged > GEMV_STAGED_BYTES { 0 } else { staged };
+        let stages = sink != Sink::Add || staged <= GEMV_SMALL_ROWS || columns > GEMV_NARROW;
+        let staged = if stages { staged } else { 0 };
         let wanted = items.div_ceil(blocks) * units.div_ceil(GEMV_WARPS);
-        // About what it needs besides its rings, which get the rest of half a multiprocessor.
+        // About what it needs besides its rings. They get the rest of half a multiprocessor, or of
+        // what the kernel before leaves a guest.
         let kept_tiles =
             if matches!(sink, Sink::Add | Sink::Route) { 1 } else { (8 / tokens).max(2) };
         let routing = 8 * local_experts(&self.setting.config).max(128);
         let fixed = tokens * (kept_tiles * 1024 + 300) + 776 + routing + staged + LINE;
-        let slots = ((HALF_SHARED - 128).saturating_sub(fixed) / GEMV_SLOT)
-            .max(2)
-            .min(wanted)
-            .min(GEMV_SLOTS);
+        let room = HALF_SHARED - 128 - if projection.guest { self.beyond_half } else { 0 };
+        let slots = (room.saturating_sub(fixed) / GEMV_SLOT).max(2).min(wanted).min(GEMV_SLOTS);
+        let taken = fixed + slots * GEMV_SLOT;
+        self.beyond_half = taken.saturating_sub(HALF_SHARED);
+        // A guest that finds no room would start late, and might then be two to a multiprocessor.
+        let spread = !projection.guest || taken > room;
         let shared_bytes = slots * GEMV_SLOT + staged + LINE;
-        let grid =
-            Grid { blocks, threads: GEMV_WARPS * 32, shared_bytes, spread: !projection.guest };
+        let grid = Grid { blocks, threads: GEMV_WARPS * 32, shared_bytes, spread };
 
         let paced = tokens == 1 && !projection.guest && !projection.by_reads && sink != Sink::Gate;
         let router_logits = self.setting.workspace.get(Space::RouterLogits).address();

@@ -109,6 +109,8 @@ pub struct Program {
     router: [u64; 2],
     /// The index of its launch, if that is to guess the next layer's experts.
     guesser: Option<usize>,
+    /// The shared memory that the last `gemv` takes beyond half of a multiprocessor's.
+    beyond_half: usize,
 }
 
 /// The values and scales of activations, as `Operand` in `kernels/layout.cuh`.
@@ -143,6 +145,7 @@ impl Program {
             routed_layers: 0,
             router: [0; 2],
             guesser: None,
+            beyond_half: 0,
         }
     }
 
