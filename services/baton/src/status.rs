@@ -46,8 +46,10 @@ fn print(status: &Status, out: &mut impl Write) -> std::io::Result<()> {
         }
         None => writeln!(out, "{model}: no worker is ready")?,
     }
-    let rows: Vec<_> =
-        [HEADINGS.map(String::from)].into_iter().chain(workers.iter().map(row)).collect();
+    let mut workers: Vec<_> = workers.iter().collect();
+    workers.sort_by_key(|worker| (&worker.role, worker.group, worker.rank));
+    let rows = workers.iter().map(|worker| row(worker));
+    let rows: Vec<_> = [HEADINGS.map(String::from)].into_iter().chain(rows).collect();
     let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
     let widths: Vec<_> = (0..HEADINGS.len()).map(width).collect();
     for row in &rows {
@@ -75,6 +77,7 @@ fn describe(link: &LinkStatus) -> String {
     let (megabytes, rate) =
         (link.bytes as f64 / 1e6, link.bytes as f64 / link.copy_micros.max(1) as f64 / 1e3);
     match (&link.transport, &link.error) {
+        (Some(transport), _) if link.bytes == 0 => format!("{transport}, not yet used"),
         (Some(transport), _) => format!("{transport}, {megabytes:.1} MB at {rate:.2} GB/s"),
         (None, Some(error)) => error.clone(),
         (None, None) => "pairing".into(),
