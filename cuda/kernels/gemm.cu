@@ -30,6 +30,8 @@ struct Arguments : Launch {
     int stage_rows;  // 64 will do if there are no more
     const u8* unasked;
     u64 unasked_bytes;
+    const u8* spent;  // what earlier kernels wrote, and none will read
+    u64 spent_bytes;
 };
 
 DEVICE Assignment assignment(const Arguments& a, const Work& work, int row) {
@@ -78,7 +80,7 @@ struct Pipeline {
         Ring next;
         tiles.deal(div_ceil(a.columns, OUTPUT_WIDTH), ROUTED ? 1 : a.parts, a.depth, a.band, a.tiles_taken, [&](const Work& work) {
             const u8* first = a.weights.blocks + first_block(a, work, 0) * BLOCK;
-            u64 policy = work.shares_weights ? read_again() : read_once();
+            u64 policy = work.rereads_weights ? read_again() : read_once();
             int rest = work.end_block - work.first_block - STAGES;
             if (PANELS == 1 && rest > 0 && one_lane()) prefetch(first + (u64)(work.first_block + STAGES) * BLOCK, rest * BLOCK);
             fill(next, work, [&](int slot, int block) {
@@ -275,6 +277,8 @@ DEVICE void gemm(const Arguments& a) {
         if (WIDTH > 64) give_up_registers<56>();
         if (warp % 4 == 0) return pipeline.load_weights(a);
         a.await_inputs();
+        if (warp % 4 == 3)
+            for (u32 at = (blockIdx.x * 32 + threadIdx.x % 32) * LINE; at < a.spent_bytes; at += gridDim.x * 32 * LINE) discard_line(a.spent + at);
         if (warp % 4 == 1 && (FP8 || !GATHERS)) pipeline.load_inputs(a);
         if (warp % 4 >= 2 && GATHERS) pipeline.gather_rows(a);
         if (warp % 4 == 2 && SINK == STORE_F32 && one_lane()) fetch_unasked(a, [] { return false; });

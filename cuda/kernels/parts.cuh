@@ -63,7 +63,6 @@ struct Parts {
 
     // Once a whole block has summed a token's rows, L2 need not write them back. They must be neighbours.
     DEVICE void discard(u64 token) const {
-        for (int line = threadIdx.x; line < count * PIECES / 8; line += blockDim.x)
-            asm volatile("discard.global.L2 [%0], 128;" ::"l"(rows + token * token_stride * PIECES + line * 8) : "memory");
+        for (int line = threadIdx.x; line < count * PIECES / 8; line += blockDim.x) discard_line(rows + token * token_stride * PIECES + line * 8);
     }
 };

@@ -14,8 +14,8 @@ constexpr int TILE_ROWS = OPERAND_ROWS;
 struct alignas(16) Work {
     int row_tile, expert, first_row, rows;
     int column_tile, part, first_block, end_block;
-    bool shares_weights;  // with some other tile
-    bool loads_half;      // as the pair's other tile has the same ones
+    bool rereads_weights;  // some other tile has the same ones, and may run much later
+    bool loads_half;       // as the pair's other tile has the same ones
 };
 
 // Rows come in GROUPS, one for each expert, and each starts a tile.
@@ -66,7 +66,7 @@ struct Tiles {
             }
             int first_row = (tile - first_tile[group]) * TILE_ROWS;
             return {tile, group, first_row, min(TILE_ROWS, rows[group] - first_row), int(column / parts), part,
-                    int(depth * part / parts), int(depth * (part + 1) / parts), rows[group] > TILE_ROWS};
+                    int(depth * part / parts), int(depth * (part + 1) / parts), rows[group] > (GROUPS > 1 ? 1 : band_rows) * TILE_ROWS};
         };
         u32 draws = div_ceil(count, TEAM), teams = gridDim.x / TEAM, member = blockIdx.x % TEAM;
         bool leads = threadIdx.x % 32 == 0;

@@ -9,7 +9,7 @@ use crate::kernels::constants::{
     COUNTER_BYTES, GEMM_THREADS, MAX_PARTS, OPERAND_ROWS, STAGES_64, STAGES_128, STAGES_256,
 };
 use crate::kernels::{Module, Sink};
-use crate::shapes::{local_experts, padded, routed_experts, token_experts};
+use crate::shapes::{local_experts, padded, projected_width, routed_experts, token_experts};
 use crate::tiling::{BLOCK, LINE};
 use crate::weights::{Matrix, Mlps};
 use crate::workspace::{MAX_SPLIT_ROWS, Space, TILE_COUNTERS};
@@ -18,6 +18,9 @@ use crate::workspace::{MAX_SPLIT_ROWS, Space, TILE_COUNTERS};
 /// of the router can ask for without ending later.
 const UNASKED_BYTES: usize = 44 << 20;
 const ROUTER_FETCHES: usize = 16 * BLOCK;
+
+/// The activations of a step of more tokens have left L2 by the time that they are spent.
+const DISCARDED_TOKENS: usize = 2048;
 
 /// An entry of `gemm.cu`.
 struct Tiling {
@@ -117,6 +120,25 @@ impl Program {
         [first + start as u64, (end - start) as u64]
     }
 
+    /// The address and the size of activations that are dead once the product starts. Left in L2, they
+    /// would be written back just when the experts' weights are fetched.
+    fn spent(&self, projection: Projection) -> Result<[u64; 2]> {
+        let (config, tokens) = (&self.setting.config, self.sizes.tokens);
+        let (space, width) = match projection {
+            _ if tokens > DISCARDED_TOKENS => return Ok([0; 2]),
+            Projection { routed: false, sink: Sink::Add, .. } => {
+                (Space::Qkv, projected_width(config))
+            }
+            // FP8 experts do not share the router's input.
+            Projection { routed: true, sink: Sink::Gate, matrix, .. } if matrix.fp8 => {
+                (Space::Plain, config.hidden)
+            }
+            _ => return Ok([0; 2]),
+        };
+        let bytes = tokens * width * 2;
+        Ok([self.space(space, bytes)?, bytes as u64])
+    }
+
     /// `Lists` of `kernels/experts.cuh`.
     pub(super) fn lists(&self) -> Result<[u64; 3]> {
         let (experts, tokens) = (local_experts(&self.setting.config), self.expert_tokens());
@@ -159,7 +181,8 @@ impl Program {
             columns.div_ceil(if projection.sink == Sink::Gate { width / 2 } else { width });
         let tiles = row_tiles * column_tiles * cut.parts;
         let blocks = tiles.div_ceil(team).min(self.setting.multiprocessors / team) * team;
-        let arguments = arguments.wide(self.unasked(projection, blocks));
+        let arguments =
+            arguments.wide(self.unasked(projection, blocks)).wide(self.spent(projection)?);
         let grid = Grid {
             blocks,
             threads: GEMM_THREADS,
