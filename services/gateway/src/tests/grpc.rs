@@ -249,7 +249,7 @@ async fn a_large_message_is_not_decoded_before_its_turn() {
     let cluster = Rig::start().await.coordinator.handle();
     let gateway = Arc::new(Gateway::new(model(), cluster, MAX_REQUEST_BYTES));
     for name in ["Generate", "Tokenize", "Detokenize"] {
-        let gate = Arc::new(RwLock::new(()));
+        let gate = Arc::new(RwLock::new(0));
         let closed = gate.write().await;
         let mut others = [gate.clone(), gate.clone()].map(|gate| {
             Box::pin(gateway.compute(MAX_REQUEST_BYTES, move |_| Ok(*gate.blocking_read())))
