@@ -70,6 +70,8 @@ pub struct Flight {
     /// The leases of sequences that ended while this step, or one before it, still used them.
     pub retired: Vec<Holding>,
     pub snapshots: Vec<Use>,
+    /// Whether some part is of a request that had yet to be resumed.
+    pub early: bool,
 }
 
 /// One chunk of a [`Flight`].
@@ -82,6 +84,7 @@ pub struct Part {
 
 pub struct Batch {
     pub budget: Budget,
+    pub early: bool,
     chunks: Vec<Chunk>,
     parts: Vec<Part>,
     snapshots: Vec<Use>,
@@ -91,7 +94,7 @@ pub struct Batch {
 impl Batch {
     pub fn new(budget: Budget, sequences: usize) -> Self {
         let (chunks, parts) = (Vec::with_capacity(sequences), Vec::with_capacity(sequences));
-        Self { budget, chunks, parts, snapshots: Vec::new(), steered: false }
+        Self { budget, early: false, chunks, parts, snapshots: Vec::new(), steered: false }
     }
 
     /// Adds a sequence's next chunk.
@@ -114,7 +117,8 @@ impl Batch {
 
     /// The step and its record, unless it is empty.
     pub fn close(self) -> Option<(Step, Flight)> {
-        let flight = Flight { parts: self.parts, retired: Vec::new(), snapshots: self.snapshots };
+        let Self { parts, snapshots, early, .. } = self;
+        let flight = Flight { parts, retired: Vec::new(), snapshots, early };
         (!self.chunks.is_empty()).then_some((
             Step { chunks: self.chunks, group_tokens: 0, steered: self.steered },
             flight,

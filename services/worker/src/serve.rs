@@ -105,8 +105,10 @@ impl Rank {
             }
         }
         if planned {
-            // A request that started early keeps its answer only if it has been resumed by now.
-            self.obey_waiting(port)?;
+            // It is kept only if its request has been resumed by now.
+            if self.scheduler.has_early_answer() {
+                self.obey_waiting(port)?;
+            }
             self.scheduler.complete(answers);
         }
         self.report(port).map(drop)

@@ -2,7 +2,7 @@
 //! of the target's heads, and the next pull waits for all their answers. A recurrent state goes
 //! with the last.
 //!
-//! The target's pages are neither released nor computed on while a pull is unanswered.
+//! The target's pages are not released while a pull is unanswered, and yield no token before it is.
 
 use baton_proto::v1::cluster::{Offered, Pull, Pulled, Resume, Rows, order};
 

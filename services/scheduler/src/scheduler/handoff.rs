@@ -59,12 +59,19 @@ impl Scheduler {
         if let Some(running) = early.and_then(|id| self.incoming.get_mut(&id)) {
             batch.add(running, &mut self.cache);
             running.rewind();
+            batch.early = true;
         }
+    }
+
+    /// Whether a request started early in the oldest step in flight.
+    pub fn has_early_answer(&self) -> bool {
+        self.flights.front().is_some_and(|flight| flight.early)
     }
 
     /// Takes an adopted request out, with its early step if that is still in flight.
     pub(super) fn take_incoming(&mut self, id: RequestId) -> Option<Running> {
         let mut running = self.incoming.remove(&id)?;
+        self.early.take_if(|early| *early == id);
         let mut parts = self.flights.iter().flat_map(|flight| &flight.parts);
         let early = parts.find(|part| part.tenancy == running.holding.row.tenancy());
         running.planned = early.map_or(running.computed, |part| part.end);

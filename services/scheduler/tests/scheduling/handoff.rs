@@ -84,6 +84,7 @@ fn an_early_step_counts_if_the_request_is_resumed_in_time_and_is_else_taken_agai
                 rig.abort();
             }
             assert_eq!((rig.steps.len(), rig.outputs.len()), (turns.min(1), 0));
+            assert_eq!(rig.scheduler.has_early_answer(), turns == 1 && !aborts);
             rig.scheduler.resume(0, token);
             rig.drain();
             assert_eq!((&rig.outputs[&0], rig.steps.len()), (&rest, steps), "after {turns} turns");
@@ -103,6 +104,16 @@ fn an_early_step_on_stale_pages_holds_them_to_its_end_and_leaves_nothing() {
         assert_eq!(rig.scheduler.load().free_rows < ROOMY.rows, turns == 1);
         assert_eq!(rig.serve(&[request]), 0);
     }
+}
+
+#[test]
+fn an_early_start_ends_with_its_adoption() {
+    let mut rig = Rig::new(ROOMY, 4, 2);
+    rig.scheduler.adopt(request(0, 0..9, 5), true);
+    rig.scheduler.start_early(0, 3);
+    rig.scheduler.release(0);
+    rig.scheduler.adopt(request(0, 0..9, 5), true);
+    assert!(!rig.turn(), "it ran on pages that have not come");
 }
 
 #[test]
