@@ -5,7 +5,8 @@
 //
 // Some kernels read more, because the one just ahead admits them only after its own wait: the
 // experts' second product reads the routing, as gemm and as gemv, decode runs beside prefill, and
-// scan and recur run beside solve. Nothing may be launched between them.
+// scan and recur run beside solve. Nothing may be launched between them. A guess of experts is
+// read early too, as any value will do.
 #pragma once
 #include "ptx.cuh"
 

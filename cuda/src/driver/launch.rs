@@ -15,7 +15,7 @@ pub const HALF_SHARED: usize = 113 << 10;
 
 /// A kernel's one parameter: a C struct, written field by field.
 #[derive(Clone, Copy)]
-pub struct Arguments<const WORDS: usize = 44> {
+pub struct Arguments<const WORDS: usize = 40> {
     words: [u32; WORDS],
     used: usize,
 }

@@ -124,19 +124,18 @@ impl Program {
     /// would be written back just when the experts' weights are fetched.
     fn spent(&self, projection: Projection) -> Result<[u64; 2]> {
         let (config, tokens) = (&self.setting.config, self.sizes.tokens);
-        let (space, width) = match projection {
-            _ if tokens > DISCARDED_TOKENS => return Ok([0; 2]),
+        let (space, elements) = match projection {
+            _ if tokens > DISCARDED_TOKENS || config.routing.is_none() => return Ok([0; 2]),
             Projection { routed: false, sink: Sink::Add, .. } => {
-                (Space::Qkv, projected_width(config))
+                (Space::Qkv, tokens * projected_width(config))
             }
             // FP8 experts do not share the router's input.
             Projection { routed: true, sink: Sink::Gate, matrix, .. } if matrix.fp8 => {
-                (Space::Plain, config.hidden)
+                (Space::Plain, tokens.next_multiple_of(OPERAND_ROWS) * config.hidden)
             }
             _ => return Ok([0; 2]),
         };
-        let bytes = tokens * width * 2;
-        Ok([self.space(space, bytes)?, bytes as u64])
+        Ok([self.space(space, 2 * elements)?, 2 * elements as u64])
     }
 
     /// `Lists` of `kernels/experts.cuh`.

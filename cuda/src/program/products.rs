@@ -16,9 +16,9 @@ pub struct Projection<'a> {
     pub routed: bool,
     /// Its rows are the step's reads and not its tokens.
     pub by_reads: bool,
-    /// As `gemv`, it runs beside kernels that are spread, and must not be so itself.
+    /// As `gemv`, it runs beside kernels that are spread, if it has the room.
     pub guest: bool,
-    /// As `gemm`, it asks L2 for the first of these while memory is idle.
+    /// It asks L2 for some of these while memory is idle.
     pub fetches: Option<&'a Mlps>,
 }
 
