@@ -17,9 +17,8 @@ struct Guess {
     DEVICE void fetch(const Launch& launch, const float* bias, u32 tokens, u32 index, u32 fetchers) const {
         // Asking faster than memory answers would hold up the kernels that are running.
         constexpr int BYTES_A_CYCLE = 1440, MOST_BLOCKS = (36 << 20) / BLOCK;
-        // Once the inputs are ready, it asks for only a few more, so as to end before the router does. It
-        // asks for them at once when the router has had the time to read those inputs.
-        constexpr int LATE_BLOCKS = 6, READING_CYCLES = 1200;
+        // Once the inputs are ready, it asks for a few more at once, and ends before the router does.
+        constexpr int LATE_BLOCKS = 6;
         __shared__ unsigned short guessed[GEMV_TOKENS * TOP_K];  // each token's best, then each one's second, ...
         __shared__ volatile bool ready;
         u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32;
@@ -36,7 +35,7 @@ struct Guess {
         u32 pace = fetchers * BLOCK / BYTES_A_CYCLE, due = clock(), end = min(MOST_BLOCKS, tokens * TOP_K * expert_blocks);
         for (u32 at = index, late = 0; at < end; at += fetchers, due += pace) {
             if (ready && ++late > LATE_BLOCKS) return;
-            while (late * pace < READING_CYCLES && int((u32)clock() - due) < 0) {}
+            while (!late && int((u32)clock() - due) < 0) {}
             prefetch(experts + ((u64)guessed[at / expert_blocks] * expert_blocks + at % expert_blocks) * BLOCK, BLOCK);
         }
     }

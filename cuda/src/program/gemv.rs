@@ -103,7 +103,7 @@ impl Program {
         let shared_bytes = slots * GEMV_SLOT + staged + LINE;
         let grid = Grid { blocks, threads: GEMV_WARPS * 32, shared_bytes, spread };
 
-        let paced = tokens == 1 && !projection.guest && !projection.by_reads && sink != Sink::Gate;
+        let paced = !projection.guest && !projection.by_reads && sink != Sink::Gate;
         let router_logits = self.setting.workspace.get(Space::RouterLogits).address();
         let arguments = self.arguments().wide(matrix.fields).wide([input, norm, router_logits]);
         let arguments = arguments.wide(self.router).wide([output]);
