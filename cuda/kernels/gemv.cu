@@ -103,30 +103,26 @@ struct alignas(16) Slot {
     float scale;
 };
 
-// What a lane multiplies a unit by, if the activations are not staged: its quarter of those for each
-// 16 bytes of weights.
+// A lane takes 8 bytes of every 32 in a line of weights. These are the activations for them.
+struct alignas(FP8 ? 16 : 8) Inputs {
+    u32 pairs[FP8 ? 4 : 2];
+};
+
+// Those of a whole unit, straight from bf16 rows in memory.
 struct Unstaged {
-    u32 pairs[8][FP8 ? 2 : 1] = {};
+    Inputs steps[4] = {};
 
     DEVICE void load(u8* rows, u32 row, u32 block) {
-        UNROLL for (int i = 0; i < 8; i++) {
-            u32& first = Operand{rows}.at<u32>(row, (block * 32 + i * 4 + threadIdx.x % 4) * sizeof pairs[0], CHANNELS / 64);
-            if (FP8) *(uint2*)pairs[i] = __ldcg((uint2*)&first);
-            else pairs[i][0] = __ldcg(&first);
-        }
+        UNROLL for (int i = 0; i < 4; i++) steps[i] = Operand{rows}.at<Inputs>(row, (block * 16 + i * 4 + threadIdx.x % 4) * sizeof(Inputs), CHANNELS / 64);
     }
 
-    DEVICE float scale() const {
+    // Turns them into f16, and returns their scale.
+    DEVICE float narrow() {
         u32 largest = 0;
-        UNROLL for (auto& quarter : pairs) UNROLL for (u32 pair : quarter) largest = larger_bf16(largest, pair);
-        return fp8_scale(max_over<4>(fmaxf(fabsf(low_bf16(largest)), fabsf(high_bf16(largest)))));
-    }
-
-    // The same as those staged for step i of a unit.
-    DEVICE uint4 step(int i, float inverse) const {
-        if (!FP8) return {pairs[i / 2 * 4][0], pairs[i / 2 * 4 + 1][0], pairs[i / 2 * 4 + 2][0], pairs[i / 2 * 4 + 3][0]};
-        auto f16 = [&](u32 pair) { return pack_f16(low_bf16(pair) * inverse, high_bf16(pair) * inverse); };
-        return {f16(pairs[2 * i][0]), f16(pairs[2 * i][FP8]), f16(pairs[2 * i + 1][0]), f16(pairs[2 * i + 1][FP8])};
+        UNROLL for (Inputs& step : steps) UNROLL for (u32 pair : step.pairs) largest = larger_bf16(largest, pair);
+        float scale = fp8_scale(max_over<4>(fmaxf(fabsf(low_bf16(largest)), fabsf(high_bf16(largest))))), inverse = reciprocal(scale);
+        UNROLL for (Inputs& step : steps) UNROLL for (u32& pair : step.pairs) pair = pack_f16(low_bf16(pair) * inverse, high_bf16(pair) * inverse);
+        return scale;
     }
 };
 
@@ -163,8 +159,7 @@ struct Product {
         return block * (BLOCK / UNIT) + at.row % BLOCK_LINES / TILE_ROWS;
     }
 
-    // Brings the activations into shared memory, each 32 channels in the order that `multiply`
-    // reads. Half a warp takes a span of 128 channels.
+    // Brings the activations into shared memory. Half a warp takes a span of 128 channels.
     DEVICE void stage(const Arguments& a, u8* staged, int tokens) {
         constexpr int AT_ONCE = 2 * WARPS, ROUNDS = div_ceil(ROWS * SPANS, AT_ONCE), MOST = SINK == ADD ? 8 : 4;
         constexpr int IN_FLIGHT = ROUNDS < MOST ? ROUNDS : MOST;
@@ -193,24 +188,18 @@ struct Product {
                     if (!SAME_SPAN) norm = Task(a).norm[piece_of(item)];
                     UNROLL for (int j = 0; j < 8; j++) x.at[j] *= norm.at[j];
                 }
-                u8* group = staged + row * STAGED_ROW + span * 256 + lane / 4 * 64;
                 if constexpr (FP8) {
                     float scale = fp8_scale(max_over<16>(x.largest()));
                     x = x.times(reciprocal(scale));
-                    if (!real) continue;
-                    if (lane == 0) input_scales[row][span] = scale;
-                    uint2* quads = (uint2*)group + lane % 2 * 4 + lane % 4 / 2;
-                    UNROLL for (int j = 0; j < 8; j += 4)
-                        quads[j / 2] = {pack_f16(x.at[j], x.at[j + 1]), pack_f16(x.at[j + 2], x.at[j + 3])};
-                } else if (real) {
-                    UNROLL for (int j = 0; j < 8; j += 2) ((u32*)group)[2 * j + lane % 4] = pack_bf16(x.at[j], x.at[j + 1]);
+                    if (real && lane == 0) input_scales[row][span] = scale;
                 }
+                if (real) ((uint4*)(staged + row * STAGED_ROW))[span * 16 + lane] = FP8 ? x.to_f16() : x.to_bf16();
             }
         }
     }
 
-    // Waits for a unit, and adds its products to `sum`: rows lane / 4 and 8 below, tokens 2 (lane % 4) and the next.
-    // `line` is the lane's first piece of the unit, and `staged` its first of the activations.
+    // Waits for a unit, and adds its products to `sum`: the lane's row and 8 below, tokens 2 (lane % 4) and the
+    // next. `line` is the lane's first bytes of the unit, and `staged` its first of the activations.
     DEVICE void multiply(const Arguments& a, float (&sum)[4], u32 unit, Slot& slot, int lap, u32 line, const u8* staged, const float* scales) {
         u32 token = threadIdx.x % 32 / 4 % TOKENS, block = COMBINES ? unit % DEPTH : unit, row = 0;
         bool routed = true;
@@ -218,23 +207,22 @@ struct Product {
             int picked = TOKENS == 1 ? unit / DEPTH : routing.slot[routing.experts[unit / DEPTH]][token];
             routed = picked >= 0, row = routed ? token * TOP_K + picked : 0;
         }
-        const uint4* x = (const uint4*)(staged + row * STAGED_ROW + block * UNIT_CHANNELS * 2);
+        const Inputs* x = (const Inputs*)(staged + row * STAGED_ROW + block * UNIT_CHANNELS * 2);
         Unstaged unstaged;
         if (!STAGES && routed) unstaged.load(a.input, COMBINES ? row : token, block);
         slot.landed.wait(lap);
-        float input_scale = !FP8 ? 1 : STAGES ? scales[row * SPANS + block] : unstaged.scale();
+        float input_scale = !FP8 ? 1 : STAGES ? scales[row * SPANS + block] : unstaged.narrow();
         float part[2][4] = {}, own = FP8 ? input_scale * slot.scale : 1;
         UNROLL for (int i = 0; i < 4; i++) {
             u32 w[4];
-            load_matrices(w, line ^ 32 * i);
-            uint4 b = STAGES ? x[FP8 ? 4 * i : i / 2 * 4] : unstaged.step(i, reciprocal(input_scale));
+            load_8(w[0], w[2], line ^ 32 * i), load_8(w[1], w[3], (line ^ 32 * i) + 8 * LINE);
+            Inputs b = STAGES ? x[4 * i] : unstaged.steps[i];
             if constexpr (FP8) {
                 u32 wide[2][4];
                 UNROLL for (int j = 0; j < 4; j++) widen_fp8(w[j], wide[j / 2][j % 2], wide[j / 2][j % 2 + 2]);
-                mma_f16(part[0], wide[0], b.x, b.y);
-                mma_f16(part[1], wide[1], b.z, b.w);
+                UNROLL for (int j = 0; j < 2; j++) mma_f16(part[j], wide[j], b.pairs[2 * j], b.pairs[2 * j + 1]);
             } else {
-                mma_bf16(part[i % 2], w, i % 2 ? b.z : b.x, i % 2 ? b.w : b.y);
+                mma_bf16(part[i % 2], w, b.pairs[0], b.pairs[1]);
             }
         }
         UNROLL for (int i = 0; i < (TOKENS == 1 ? 1 : 2); i++) {
@@ -289,11 +277,13 @@ DEVICE void gemv(const Arguments& a) {
     if (lane < MAX_SLOTS) shared.slots[warp][lane].landed.init(FP8 ? 2 : 1), publish_barriers();
     u8* staged = dynamic_shared<LINE>() + WARPS * a.slots * UNIT;
     u8* units_here = held(dynamic_shared<LINE>() + warp * a.slots * UNIT);
-    u32 line = shared_address(held(units_here + swizzled(lane % 16, lane / 16)));
+    // Half a warp reads rows that lie in different banks.
+    u32 own_row = lane / 4 % 4 * 2 + lane / 16;
+    u32 line = shared_address(held(units_here + swizzled(own_row, lane % 4 / 2) + lane % 2 * 8));
     Slot* slots = held(shared.slots[warp]);
-    const u8* own_staged = held(staged + (COMBINES ? 0 : own_token * STAGED_ROW) + lane % 4 * 16);
+    const u8* own_staged = held(staged + (COMBINES ? 0 : own_token * STAGED_ROW) + lane % 4 * sizeof(Inputs));
     const float* own_scales = held(shared.input_scales[COMBINES ? 0 : own_token]);
-    float* own_sums = held(&shared.sums[0][warp][lane % 4 * 2 % TOKENS][lane / 4]);
+    float* own_sums = held(&shared.sums[0][warp][lane % 4 * 2 % TOKENS][own_row]);
     if (ROUTED) shared.routing.clear();
     // The experts' second product starts only when the router's logits are whole, and may read them at once.
     if (CHOOSES) a.await_inputs(), a.admit_next();

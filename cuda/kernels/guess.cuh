@@ -7,7 +7,7 @@
 #include "router.cuh"
 
 struct Guess {
-    float* logits;      // a row for each token
+    float* logits;  // a row for each token
     const u8* experts;
     u32 expert_blocks;
     const u8* next_router;  // null in the last layer
