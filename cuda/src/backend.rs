@@ -297,7 +297,8 @@ impl Backend for Cuda {
     }
 
     fn add_dense(&mut self, norm: &u64, mlp: &Mlps) -> Result<()> {
-        self.program.add_dense(*norm, mlp, self.connection.as_mut().map(|to| &mut to.link))
+        self.program.add_dense(*norm, mlp, self.connection.as_mut().map(|to| &mut to.link))?;
+        self.give_head_start()
     }
 
     fn route(&mut self, norm: &u64, router: &Matrix, bias: Option<&u64>) -> Result<()> {
@@ -307,7 +308,12 @@ impl Backend for Cuda {
 
     fn add_experts(&mut self, experts: &Mlps) -> Result<()> {
         let router = self.routing.take().ok_or_else(|| Error::Step("nothing was routed".into()))?;
-        self.program.add_experts(router, experts, self.connection.as_mut().map(|to| &mut to.link))
+        self.program.add_experts(
+            router,
+            experts,
+            self.connection.as_mut().map(|to| &mut to.link),
+        )?;
+        self.give_head_start()
     }
 
     fn sample(&mut self, norm: &u64, head: &Matrix) -> Result<()> {

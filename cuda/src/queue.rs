@@ -21,6 +21,9 @@ use crate::workspace::Space;
 /// blocking. Were it to block behind a peer, it could not see the epoch end.
 const STRETCH: usize = 200;
 
+/// Launches that keep the GPU busy for about as long as the rest of a step takes to plan.
+const HEAD_START: usize = 24;
+
 /// The host's side of one step.
 struct Slot {
     descriptor: Pinned,
@@ -36,6 +39,8 @@ pub struct Queue {
     pub graphs: HashMap<usize, Graph>,
     /// The most tokens that a graph may be planned for.
     graph_tokens: usize,
+    /// While a step that may start early is planned, how many of its launches have been queued.
+    queued: Option<usize>,
     idle: Vec<Slot>,
     in_flight: VecDeque<(Slot, Mark)>,
 }
@@ -88,8 +93,10 @@ impl Cuda {
         if decodes && sizes.tiles == 0 && sizes.slots <= self.queue.graph_tokens {
             self.replay(sizes.slots, forward)?;
         } else {
-            self.prepare(sizes, forward)?;
-            self.run(0, self.connection.is_some())?;
+            self.queue.queued = self.connection.is_none().then_some(0);
+            let prepared = self.prepare(sizes, forward);
+            let first = self.queue.queued.take().unwrap_or(0);
+            prepared.and_then(|()| self.run(first, self.connection.is_some()))?;
         }
         let done = self.gpu.mark()?;
         self.queue.in_flight.extend(self.queue.idle.pop().map(|slot| (slot, done)));
@@ -134,6 +141,17 @@ impl Cuda {
         forward(self)?;
         self.program.end();
         self.library.require(self.program.modules())
+    }
+
+    /// Queues the first layers of a list that is still being made. It is called at the end of each.
+    pub(crate) fn give_head_start(&mut self) -> Result<()> {
+        let planned = self.program.launches.len();
+        if self.queue.queued == Some(0) && planned >= HEAD_START {
+            self.library.require(self.program.modules())?;
+            self.run(0, false)?;
+            self.queue.queued = Some(planned);
+        }
+        Ok(())
     }
 
     /// Queues the list from `first`, in stretches if `paced`.
