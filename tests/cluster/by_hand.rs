@@ -130,7 +130,7 @@ fn a_worker_that_finds_a_fine_tune_in_the_models_place_is_refused() {
     let _second = Process::spawn(&mut cluster.worker(0, 1));
     cluster.until(2, "ready");
     point_at(&tuned);
-    for role in ["--role=both", "--role=prefill"] {
-        Process::run(cluster.worker(1, 0).arg(role), "").failed_with(&["group 1", "checkpoint"]);
+    for (role, seat) in [("--role=both", "of group 1"), ("--role=prefill", "of prefill group 1")] {
+        Process::run(cluster.worker(1, 0).arg(role), "").failed_with(&[seat, "checkpoint"]);
     }
 }

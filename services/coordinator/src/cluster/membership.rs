@@ -63,9 +63,9 @@ impl Cluster {
         }
         let (source, held) = (&self.outside.settings.source, &self.checkpoint);
         Err(format!(
-            "rank {} of group {} found checkpoint {digest} at {source}, but the cluster holds \
-             {held}; give every worker the same files",
-            seat.rank, seat.group.number
+            "rank {} of {} found checkpoint {digest} at {source}, but the cluster holds {held}; \
+             give every worker the same files",
+            seat.rank, seat.group
         ))
     }
 
@@ -74,7 +74,8 @@ impl Cluster {
         if id == LEADER && !self.leads() {
             self.appoint(&Office::Standby { leader: None });
         } else if let Some(Seat { group, rank }) = self.unseat(id).map(|member| member.seat()) {
-            tracing::warn!(worker = id.0, group = group.number, rank, "lost a worker");
+            let GroupId { role, number } = group;
+            tracing::warn!(worker = id.0, %role, group = number, rank, "lost a worker");
             self.advance(group);
             self.place();
         }
@@ -113,7 +114,7 @@ impl Cluster {
     fn stalled(&mut self, Seat { group: id, rank }: Seat, reason: &str) {
         let context = self.context_with(id);
         let Some(group) = self.groups.get_mut(&id).filter(|it| it.is_serving()) else { return };
-        tracing::warn!(group = id.number, rank, "a group has stalled: {reason}");
+        tracing::warn!(role = %id.role, group = id.number, rank, "a group has stalled: {reason}");
         group.stop(&mut self.outside);
         self.rescue(id, context);
         self.advance(id);
@@ -127,7 +128,7 @@ impl Cluster {
 
     pub(super) fn advance(&mut self, id: GroupId) {
         let Some(group) = self.groups.get_mut(&id) else { return };
-        let span = tracing::warn_span!("warmup", group = id.number);
+        let span = tracing::warn_span!("warmup", role = %id.role, group = id.number);
         if let Err(reason) = span.in_scope(|| group.advance(&mut self.outside)) {
             let all = group.members().map(|member| (member.id(), reason.clone())).collect();
             self.fail(all);

@@ -30,6 +30,7 @@ mod view;
 mod warmup;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -58,6 +59,15 @@ pub struct WorkerId(pub u32);
 pub struct GroupId {
     pub role: Role,
     pub number: u32,
+}
+
+impl fmt::Display for GroupId {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self.role {
+            Role::Both => write!(f, "group {}", self.number),
+            role => write!(f, "{role} group {}", self.number),
+        }
+    }
 }
 
 /// A place for a worker.

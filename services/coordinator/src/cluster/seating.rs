@@ -14,12 +14,13 @@ impl Cluster {
         let (seat, layout) = match self.seat_for(&hello) {
             Ok(found) => found,
             Err(reason) => {
-                tracing::warn!(hello.group, hello.rank, "refused a worker: {reason}");
+                tracing::warn!(hello.role, hello.group, hello.rank, "refused a worker: {reason}");
                 return self.outside.actions.push(Action::Dismiss(id, reason));
             }
         };
-        let Seat { group: GroupId { number, .. }, rank } = seat;
-        tracing::debug!(worker = id.0, group = number, rank, pid = hello.pid, "a worker joined");
+        let Seat { group: GroupId { role, number }, rank } = seat;
+        let pid = hello.pid;
+        tracing::debug!(worker = id.0, %role, group = number, rank, pid, "a worker joined");
         self.failed.remove(&seat);
         self.seats.insert(id, seat);
         let group = self.groups.entry(seat.group).or_insert_with(|| Group::new(layout));
@@ -59,7 +60,7 @@ impl Cluster {
             true => GroupId { role, number: hello.group },
             false => self.number_of(GroupId { role, number: 0 }, group_name),
         };
-        let (number, group) = (id.number, self.groups.get(&id));
+        let group = self.groups.get(&id);
         let held = hello.held.as_ref();
         let own = held.and_then(|held| held.model.as_ref()).map(|model| Layout {
             ranks: model.ranks,
@@ -79,13 +80,13 @@ impl Cluster {
             let limits = held.and_then(|held| held.reserved).zip(group.warmup.reserved);
             if let Some(member) = &group.ranks[rank as usize] {
                 let pid = member.status.pid;
-                return Err(format!("process {pid} is already rank {rank} of group {number}"));
+                return Err(format!("process {pid} is already rank {rank} of {id}"));
             } else if group.name() != group_name {
-                return Err(format!("group {number} is the one named `{}`", group.name()));
+                return Err(format!("{id} is the one named `{}`", group.name()));
             } else if own.is_some_and(|own| own != layout)
                 || limits.is_some_and(|(own, planned)| planned != own.into())
             {
-                return Err(format!("it was set up otherwise than the rest of group {number}"));
+                return Err(format!("it was set up otherwise than the rest of {id}"));
             }
         }
         Ok((Seat { group: id, rank }, layout))
