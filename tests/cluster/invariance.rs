@@ -37,9 +37,8 @@ fn two_groups_share_the_work_and_answer_as_one_does() {
     let alone = Cluster::up(folder.path(), &[]).ask_alone(Via::Grpc, &mixture());
 
     let cluster = Cluster::up(folder.path(), &["--groups=2", "--max-sequences=2"]);
-    let (mut groups, pids) = (cluster.each("group"), cluster.each("pid"));
-    groups.sort_unstable();
-    assert_eq!(groups, [0, 1]);
+    let pids = cluster.each("pid");
+    assert_eq!(cluster.each("group"), [0, 1]);
     assert!(pids[0] != pids[1] && !pids.contains(&cluster.process.pid()));
     Reply::assert_same(&cluster.ask_together(Via::HttpStream, &mixture()), &alone, "in two groups");
     assert!(cluster.each("placed").iter().all(|&placed| placed >= 2));

@@ -131,14 +131,18 @@ impl Cluster {
         })
     }
 
-    /// The `workers` of `GET /v1/cluster`.
+    /// The `workers` of `GET /v1/cluster` by role, group and rank, whichever of them joined first.
     pub fn workers(&self) -> Vec<Value> {
-        self.get("/v1/cluster").1["workers"].as_array().unwrap().clone()
+        let mut workers = self.get("/v1/cluster").1["workers"].as_array().unwrap().clone();
+        workers.sort_by_key(|worker| {
+            (worker["role"].to_string(), number(worker, "group"), number(worker, "rank"))
+        });
+        workers
     }
 
     /// One number from each of the workers.
     pub fn each(&self, field: &str) -> Vec<u32> {
-        self.workers().iter().map(|worker| worker[field].as_u64().unwrap() as u32).collect()
+        self.workers().iter().map(|worker| number(worker, field)).collect()
     }
 
     /// One of the counts of hand-offs.
@@ -160,16 +164,10 @@ impl Cluster {
         });
     }
 
-    /// One number from each worker of a role, by group and rank.
+    /// One number from each worker of a role.
     pub fn each_of(&self, role: &str, field: &str) -> Vec<u32> {
-        let number = |worker: &Value, field| worker[field].as_u64().unwrap() as u32;
-        let mut workers = self.workers();
-        workers.sort_by_key(|worker| (number(worker, "group"), number(worker, "rank")));
-        workers
-            .iter()
-            .filter(|worker| worker["role"] == role)
-            .map(|worker| number(worker, field))
-            .collect()
+        let of_role = self.workers().into_iter().filter(|worker| worker["role"] == role);
+        of_role.map(|worker| number(&worker, field)).collect()
     }
 
     /// Waits until those numbers are as wanted.
@@ -196,6 +194,10 @@ impl Cluster {
             (self.live_requests() == 0 && self.workers().iter().all(free)).then_some(())
         });
     }
+}
+
+fn number(worker: &Value, field: &str) -> u32 {
+    worker[field].as_u64().unwrap() as u32
 }
 
 /// Processes that are stopped for as long as this lives.
