@@ -6,7 +6,7 @@ use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result, anyhow};
-use baton_coordinator::{Status, WorkerState};
+use baton_coordinator::{WorkerState, WorkerStatus};
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, ChildStdout, Command};
@@ -66,9 +66,10 @@ impl Process {
     }
 
     /// Kills it if it has lost its seat or never took it, as it may be frozen and hold a device.
-    pub fn tend(&mut self, cluster: &Status) {
+    /// `seated` is whichever worker is in that seat.
+    pub fn tend(&mut self, seated: Option<&WorkerStatus>) {
         let Some(life) = &mut self.life else { return };
-        match cluster.workers.iter().find(|worker| Some(worker.pid) == life.pid) {
+        match seated.filter(|worker| Some(worker.pid) == life.pid) {
             Some(worker) if worker.state == WorkerState::Failed => {
                 self.kill(worker.error.clone().unwrap_or_default());
             }

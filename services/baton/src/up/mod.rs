@@ -17,7 +17,7 @@ use crate::logging;
 use crate::process::{Process, Processes};
 use crate::signals::until_signal;
 use crate::source::Part;
-use workers::Workers;
+use workers::{Seat, Workers};
 
 pub async fn run(options: Up, log: &logging::Settings) -> Result<()> {
     let mut processes = Processes::default();
@@ -35,19 +35,23 @@ async fn serve(
 ) -> Result<()> {
     let ports = Ports::bind(&options.cluster, &options.internal, drain.clone()).await?;
     let workers = Workers::new(options, ports.addresses.internal, log, processes)?;
-    let Some(front) = drain.run_until_cancelled(start(options, ports, workers)).await else {
+    let Some(started) = drain.run_until_cancelled(start(options, ports, workers)).await else {
         return Ok(());
     };
-    let front = front?;
+    let (front, seats) = started?;
     let status = front.status();
-    let tend = |all: &mut [Process]| all.iter_mut().for_each(|one| one.tend(&status.borrow()));
+    let tend = |all: &mut [Process]| {
+        let status = status.borrow();
+        all.iter_mut().zip(&seats).for_each(|(one, seat)| one.tend(seat.holder(&status)));
+    };
     tokio::select! {
         ended = front.serve(None) => ended,
         error = processes.keep_running(tend) => Err(error),
     }
 }
 
-async fn start(options: &Up, ports: Ports, mut workers: Workers<'_>) -> Result<Front> {
+/// Also gives the seat of each process that it started.
+async fn start(options: &Up, ports: Ports, mut workers: Workers<'_>) -> Result<(Front, Vec<Seat>)> {
     let (began, addresses) = (Instant::now(), ports.addresses);
     let device = options.device;
     let (settings, sides) = (options.cluster.settings(), sides(options)?);
@@ -79,7 +83,7 @@ async fn start(options: &Up, ports: Ports, mut workers: Workers<'_>) -> Result<F
 
     let status = workers.processes.all_live(progress::until_ready(front.status(), &seats)).await?;
     println!("{}", welcome(&status, addresses, !options.cluster.public.api_key.is_empty(), began));
-    Ok(front)
+    Ok((front, seats))
 }
 
 /// The groups of each side, if any option asks for sides.

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use baton_coordinator::Settings;
+use baton_coordinator::{Settings, Status, WorkerStatus};
 use baton_model::Role;
 use clap::ValueEnum;
 use tokio::process::Command;
@@ -22,6 +22,14 @@ pub struct Seat {
     role: Role,
     pub group: u32,
     rank: u32,
+}
+
+impl Seat {
+    /// The worker in it. A pid alone would not tell, as one in another container may have the same.
+    pub fn holder(self, cluster: &Status) -> Option<&WorkerStatus> {
+        let own = (Ok(self.role), self.group, self.rank);
+        cluster.workers.iter().find(|it| (it.role.parse(), it.group, it.rank) == own)
+    }
 }
 
 /// The workers of so many groups of each role. No two groups have one number.
@@ -88,5 +96,27 @@ impl<'a> Workers<'a> {
             self.processes.start(command)?;
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_worker_elsewhere_with_the_same_pid_is_not_taken_for_a_child() {
+        let joined =
+            [("generation", 1, 0), ("prefill", 0, 0), ("prefill", 1, 1), ("prefill", 1, 0)];
+        let workers = (0..).zip(joined).map(|(id, (role, group, rank))| WorkerStatus {
+            id,
+            role: role.into(),
+            group,
+            rank,
+            pid: 20,
+            ..Default::default()
+        });
+        let cluster = Status { workers: workers.collect(), ..Status::default() };
+        let holder = |group| Seat { role: Role::Prefill, group, rank: 0 }.holder(&cluster);
+        assert_eq!([1, 2].map(|group| holder(group).map(|worker| worker.id)), [Some(3), None]);
     }
 }
