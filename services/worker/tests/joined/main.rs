@@ -47,13 +47,7 @@ async fn dropping_a_stream_stops_its_job() {
     gate.send(()).unwrap();
     events.next().await;
     drop(events);
-    // Each step gives the job a token or ends it, so the status changes once for each.
-    let (mut status, mut steps) = (rig.handle.status(), 1);
-    while status.borrow_and_update().workers[0].requests > 0 {
-        gate.send(()).unwrap();
-        steps += 1;
-        status.changed().await.unwrap();
-    }
+    let steps = 1 + rig.step_until(&gate, |worker| worker.requests == 0).await;
     assert!(steps < 50, "the job ran to its end");
 }
 

@@ -3,7 +3,9 @@
 use std::sync::mpsc;
 use std::time::Duration;
 
-use baton_coordinator::{Coordinator, Event, Finish, Handle, Job, Status, WorkerState};
+use baton_coordinator::{
+    Coordinator, Event, Finish, Handle, Job, Status, WorkerState, WorkerStatus,
+};
 use baton_model::{Engine, Limits, Pick, Sampling};
 use baton_worker::{Error, Settings};
 use tokio::net::TcpListener;
@@ -101,6 +103,22 @@ impl Rig {
 
     pub async fn until(&self, condition: impl FnMut(&Status) -> bool) -> Status {
         self.handle.status().wait_for(condition).await.unwrap().clone()
+    }
+
+    /// Opens `gate` for a step at a time until the one worker is as wanted, and counts the steps.
+    /// Opened for many at once, the device could run them all before an order on its way arrives.
+    pub async fn step_until(
+        &self,
+        gate: &mpsc::Sender<()>,
+        wanted: fn(&WorkerStatus) -> bool,
+    ) -> u32 {
+        let (mut status, mut steps) = (self.handle.status(), 0);
+        while !wanted(&status.borrow_and_update().workers[0]) {
+            gate.send(()).unwrap();
+            steps += 1;
+            status.changed().await.unwrap();
+        }
+        steps
     }
 
     /// Waits until no worker holds anything.

@@ -71,6 +71,7 @@ async fn preemption_and_a_hand_off_of_a_hybrid_model_change_nothing() {
     rig.add(0, Box::new(Mock { gate: Some(gate), ..Mock::hybrid() })).await;
     let release = async {
         rig.until(|status| status.workers[0].requests == 4).await;
+        rig.step_until(&steps, |worker| worker.preemptions > 0 || worker.requests == 0).await;
         (0..9999).for_each(|_| steps.send(()).unwrap());
     };
     assert_eq!(tokio::join!(together(&rig, jobs()), release).0, expected);

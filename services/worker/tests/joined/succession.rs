@@ -49,10 +49,12 @@ async fn the_jobs_of_both_go_on_when_they_change_places() {
         streams.push((rig.handle.submit(job.clone()).await.unwrap(), Vec::new()));
     }
     first.until(|status| status.workers[0].requests == 2).await;
+    first.step_until(&gate, |worker| worker.free_rows + 2 == worker.total_rows).await;
     (0..8).for_each(|_| gate.send(()).unwrap());
     for (events, seen) in &mut streams {
         seen.extend(events.take(3).collect::<Vec<_>>().await);
     }
+    assert_eq!(first.until(|_| true).await.workers[0].requests, 2, "a job has already ended");
 
     first.coordinator.appoint(behind(&second));
     second.coordinator.appoint(Office::Leader { term: 2 });
